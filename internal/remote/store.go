@@ -1,0 +1,133 @@
+// Package remote runs ops in Redis: it routes them to shards, batches them into script calls,
+// and keeps each shard's clock.
+package remote
+
+import (
+	"context"
+	"crypto/rand"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/tokenbucket/tokenbucket/internal/bucket"
+	"github.com/tokenbucket/tokenbucket/internal/clock"
+)
+
+// Config is what a Store needs. The callbacks must not block.
+type Config struct {
+	Client  redis.UniversalClient
+	Script  string
+	Prefix  string
+	Timeout time.Duration
+	Clock   *clock.Clock
+	Member  bool // whether this instance counts in the fleet
+
+	// OnState receives the state in which a batch left a bucket, on Clock.
+	OnState func(key string, state bucket.State)
+	// OnFleet receives the size of the fleet from each reply that has it.
+	OnFleet func(size int64)
+	// OnDown is called when a shard leaves the Up phase, with a key that is on it.
+	OnDown func(s *Shard, key string)
+}
+
+// A Store is one limiter's use of a Redis client. It is safe for concurrent use.
+type Store struct {
+	Config
+	Metrics Metrics
+
+	sha    string
+	member string // this instance's name in the fleet
+	start  time.Time
+
+	home   *Shard                                  // takes the keys whose server is unknown: all of them, on a single server
+	locate func(key string) (*redis.Client, error) // nil unless the client is a Cluster or a Ring
+	shards sync.Map                                // *redis.Client to *Shard
+
+	located atomic.Bool // locate has loaded the topology, so it no longer blocks
+	byTag   atomic.Bool // a script call may only hold keys with one hash tag
+	joined  atomic.Bool
+	closed  atomic.Bool
+}
+
+// The abilities of go-redis's clients, as interfaces so that types which embed a client have them too.
+type (
+	single  interface{ Options() *redis.Options }
+	cluster interface {
+		MasterForKey(ctx context.Context, key string) (*redis.Client, error)
+		ReloadState(ctx context.Context)
+	}
+	ring interface {
+		GetShardClientForKey(key string) (*redis.Client, error)
+	}
+)
+
+// New returns a Store. It does no I/O.
+func New(c Config) *Store {
+	s := &Store{Config: c, sha: redis.NewScript(c.Script).Hash(), member: rand.Text()[:16], start: time.Now()}
+	s.home = newShard(s, nil)
+	s.byTag.Store(true)
+	switch client := c.Client.(type) {
+	case single:
+		s.home.options = client.Options()
+		s.byTag.Store(false)
+	case cluster:
+		s.locate = func(key string) (*redis.Client, error) { return client.MasterForKey(context.Background(), key) }
+	case ring:
+		s.locate = client.GetShardClientForKey
+		s.located.Store(true)
+	}
+	return s
+}
+
+// Shard returns the shard that holds a key. It does no I/O.
+func (s *Store) Shard(key string) *Shard {
+	if !s.located.Load() {
+		return s.home
+	}
+	node, err := s.locate(s.Prefix + key)
+	if err != nil {
+		return s.home
+	}
+	shard, ok := s.shards.Load(node)
+	if !ok {
+		shard, _ = s.shards.LoadOrStore(node, newShard(s, node.Options()))
+	}
+	return shard.(*Shard)
+}
+
+// loadTopology makes the one call to locate that can block.
+func (s *Store) loadTopology() {
+	if s.locate != nil && !s.located.Load() {
+		_, err := s.locate(s.Prefix)
+		s.located.Store(err == nil)
+	}
+}
+
+// Group returns a name that keys have in common if one script call can hold them all.
+func (s *Store) Group(key string) string {
+	if !s.byTag.Load() {
+		return ""
+	}
+	key = s.Prefix + key
+	if _, rest, ok := strings.Cut(key, "{"); ok {
+		if tag, _, ok := strings.Cut(rest, "}"); ok && tag != "" {
+			return tag
+		}
+	}
+	return key
+}
+
+// Close refuses new calls. Calls under way finish.
+func (s *Store) Close() {
+	s.closed.Store(true)
+	s.home.dismiss()
+	for _, shard := range s.shards.Range {
+		shard.(*Shard).dismiss()
+	}
+}
+
+// uptime is real time, which timeouts use even when Clock is fake.
+func (s *Store) uptime() time.Duration { return time.Since(s.start) }

@@ -1,0 +1,220 @@
+package remote
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+)
+
+// A writeFlag says whether any of a batch has been written to a socket. A batch that times out
+// before that is withheld for good, so it is known not to have run.
+type writeFlag struct{ atomic.Uint32 }
+
+const (
+	unwritten uint32 = iota
+	written
+	withheld
+)
+
+// A payload is a script argument that sets a writeFlag when go-redis writes it.
+type payload struct {
+	data []byte
+	flag *writeFlag
+}
+
+// MarshalBinary implements encoding.BinaryMarshaler.
+func (p *payload) MarshalBinary() ([]byte, error) {
+	if p.flag.CompareAndSwap(unwritten, written); p.flag.Load() == withheld {
+		return nil, errTimeout
+	}
+	return p.data, nil
+}
+
+// String is what hooks that log commands print.
+func (p *payload) String() string { return "<plan>" }
+
+// once is a command that go-redis does not resend when its reply is lost.
+type once struct{ *redis.StringCmd }
+
+// NoRetry implements redis.Cmder.
+func (once) NoRetry() bool { return true }
+
+// A trip takes one batch to Redis. A worker reuses its memory from batch to batch.
+type trip struct {
+	plans   []*plan // in use up to its length
+	byGroup map[string]*plan
+	flag    *writeFlag
+	landed  int64 // on the store's Clock
+}
+
+// send makes one script call for each group of keys. It does not change the calls' ops or items,
+// since a batch that times out meanwhile is answered without it.
+func (t *trip) send(s *Shard, b *batch) {
+	s.store.loadTopology()
+	t.plans, t.flag = t.plans[:0], b.written
+	if t.byGroup == nil {
+		t.byGroup = map[string]*plan{}
+	}
+	clear(t.byGroup)
+	var p *plan
+	byTag := s.store.byTag.Load()
+	for _, c := range b.calls {
+		switch {
+		case c.withdrawn():
+			continue
+		case byTag && len(b.calls) > 1:
+			group := s.store.Group(c.items[0].Key)
+			if p = t.byGroup[group]; p == nil {
+				p = t.newPlan(s)
+				t.byGroup[group] = p
+			}
+		case p == nil:
+			p = t.newPlan(s)
+		}
+		p.add(c)
+	}
+	if p != nil && !byTag {
+		p.countFleet()
+	}
+	t.run(s, t.plans)
+
+	// Redis may refuse keys together that it accepts apart.
+	n := len(t.plans)
+	for _, p := range t.plans[:n] {
+		if p.refusedTogether() {
+			for _, c := range p.calls {
+				t.newPlan(s).add(c)
+			}
+			p.calls = p.calls[:0]
+		}
+	}
+	t.run(s, t.plans[n:])
+	t.landed = s.store.Clock.Now()
+}
+
+func (t *trip) newPlan(s *Shard) *plan {
+	t.plans = slices.Grow(t.plans, 1)[:len(t.plans)+1]
+	p := &t.plans[len(t.plans)-1]
+	if *p == nil {
+		*p = new(plan)
+	}
+	(*p).reset(s.store)
+	return *p
+}
+
+func (t *trip) run(s *Shard, plans []*plan) {
+	if len(plans) > 0 {
+		now := s.store.Clock.Now() + s.offset.Load()
+		for _, p := range plans {
+			p.finish(now, t.flag)
+		}
+		s.exchange(context.Background(), plans)
+	}
+}
+
+func (p *plan) refusedTogether() bool {
+	err := p.cmd.Err()
+	if err == nil {
+		return false
+	}
+	crossSlot := redis.HasErrorPrefix(err, "CROSSSLOT")
+	if crossSlot { // a plain client in front of a sharded service
+		p.store.byTag.Store(true)
+	}
+	return crossSlot || redis.IsTryAgainError(err)
+}
+
+// exchange runs the plans' commands, and again with the script's text where Redis lacks it.
+func (s *Shard) exchange(ctx context.Context, plans []*plan) {
+	s.process(ctx, plans)
+	var again []*plan
+	for _, p := range plans {
+		if err := p.cmd.Err(); err != nil && redis.HasErrorPrefix(err, "NOSCRIPT") {
+			args := slices.Clone(p.cmd.Args())
+			args[0], args[1] = "eval", s.store.Script
+			p.cmd, again = newCommand(args), append(again, p)
+		}
+	}
+	if len(again) > 0 {
+		s.process(ctx, again)
+	}
+}
+
+func newCommand(args []any) once {
+	cmd := redis.NewStringCmd(context.Background(), args...)
+	cmd.SetFirstKeyPos(3)
+	return once{cmd}
+}
+
+// process leaves each command with its reply or its error.
+func (s *Shard) process(ctx context.Context, plans []*plan) {
+	var err error
+	if len(plans) == 1 {
+		err = s.store.Client.Process(ctx, plans[0].cmd)
+	} else {
+		pipe := s.store.Client.Pipeline()
+		for _, p := range plans {
+			_ = pipe.Process(ctx, p.cmd) // only queues it
+		}
+		_, err = pipe.Exec(ctx)
+	}
+	for _, p := range plans {
+		if err != nil && p.cmd.Err() == nil && p.cmd.Val() == "" {
+			p.cmd.SetErr(err)
+		}
+	}
+}
+
+// deliver answers the calls of a batch that came back in time.
+func (t *trip) deliver(s *Shard, rtt time.Duration) {
+	var failure *Failure
+	var failedKey string
+	calls, wrote := 0, false
+	for _, p := range t.plans {
+		if len(p.calls) == 0 {
+			continue
+		}
+		calls += len(p.calls)
+		err := p.cmd.Err()
+		if err == nil {
+			if err = p.replay(s, t.landed); err == nil {
+				wrote = wrote || p.wrote
+				continue
+			}
+		}
+		if p.refusedTogether() && len(p.keys) > 1 {
+			err = ErrSplit
+		} else {
+			_, refused := errors.AsType[redis.Error](err)
+			failure = &Failure{Cause: s.store.redact(err), MayHaveRun: !refused && t.flag.Load() == written}
+			err, failedKey = failure, p.keys[0].name
+		}
+		for _, c := range p.calls {
+			c.err = err
+		}
+	}
+
+	m := &s.store.Metrics
+	switch {
+	case failure != nil:
+		m.Errors.Add(1)
+		s.failed(failure.Cause, failedKey)
+	case calls > 0:
+		m.Latency.observe(LatencyBounds[:], rtt.Microseconds())
+		m.Size.observe(SizeBounds[:], int64(calls))
+		if wrote {
+			s.wrote()
+		}
+	}
+	for _, p := range t.plans {
+		for _, c := range p.calls {
+			if !c.answer(c.err) {
+				s.giveBack(c)
+			}
+		}
+	}
+}

@@ -1,0 +1,126 @@
+package tokenbucket
+
+import (
+	"context"
+	"log/slog"
+	"time"
+
+	"github.com/tokenbucket/tokenbucket/internal/bucket"
+	"github.com/tokenbucket/tokenbucket/internal/settings"
+)
+
+// An Option configures [New] or [NewLocal], which ignores those that concern Redis.
+// A bad value makes them return an [ErrInvalid].
+type Option func(*settings.Settings) error
+
+func option(valid bool, requirement string, set func(*settings.Settings)) Option {
+	return func(s *settings.Settings) error {
+		if !valid {
+			return bucket.Invalid(requirement)
+		}
+		set(s)
+		return nil
+	}
+}
+
+func configure(opts []Option) (settings.Settings, error) {
+	s := settings.Default()
+	for _, opt := range opts {
+		if opt == nil {
+			return s, bucket.Invalid("option must not be nil")
+		}
+		if err := opt(&s); err != nil {
+			return s, err
+		}
+	}
+	return s, nil
+}
+
+// WithPrefix sets the text before every key in Redis. The default is "tb:". Instances with the
+// same prefix are one fleet, whose members are listed under the bare prefix.
+func WithPrefix(prefix string) Option {
+	return option(prefix != "" && len(prefix) <= bucket.MaxKeyLen, "prefix must be 1 to 4096 bytes",
+		func(s *settings.Settings) { s.Prefix = prefix })
+}
+
+// WithClock puts every call on the caller's timeline, with now as its clock. Readings are from
+// 0 to 200 years. They race between goroutines, so a late one is decided at the bucket's latest
+// time. Keys live at least a day of real time after their last use, and waits take real time.
+func WithClock(now func() time.Duration) Option {
+	return option(now != nil, "clock must not be nil", func(s *settings.Settings) { s.Clock = now })
+}
+
+// WithTimeout sets how long a call waits for Redis before the fallback decides it.
+// The default is 250 ms. It holds whatever the client's own timeouts are.
+func WithTimeout(d time.Duration) Option {
+	return option(d > 0 && d <= day, "timeout must be above 0 and at most a day", func(s *settings.Settings) { s.Timeout = d })
+}
+
+// WithMaxKeys bounds the buckets held in memory: all of them for [NewLocal], and the last known
+// states that a fallback starts from for [New]. The default is one million. At the bound a new
+// key displaces one of the fullest buckets.
+func WithMaxKeys(n int) Option {
+	return option(n > 0, "max keys must be positive", func(s *settings.Settings) { s.MaxKeys = n })
+}
+
+// A Fallback says who decides while Redis cannot.
+type Fallback uint8
+
+// The fallback policies.
+const (
+	// FallbackShare, the default, has each of N instances enforce 1/N of the limit, starting
+	// from the balance that it last saw. What was spent is charged to Redis afterwards.
+	FallbackShare = Fallback(settings.Share)
+	// FallbackLocal has each instance enforce the whole limit, so N of them admit N times as much.
+	FallbackLocal = Fallback(settings.Local)
+	// FailOpen admits every call whose cost is within the capacity.
+	FailOpen = Fallback(settings.Open)
+	// FailClosed fails calls with [ErrUnavailable]. Such an instance does not count in the fleet.
+	FailClosed = Fallback(settings.Closed)
+)
+
+// WithFallback sets the policy for outages.
+func WithFallback(f Fallback) Option {
+	return option(f <= FailClosed, "fallback must be FallbackShare, FallbackLocal, FailOpen or FailClosed",
+		func(s *settings.Settings) { s.Policy = settings.Policy(f) })
+}
+
+// WithFleetSize fixes the N of [FallbackShare]. By default instances learn it through Redis, so
+// one that starts during an outage takes itself to be alone.
+func WithFleetSize(n int) Option {
+	return option(n > 0 && n <= bucket.MaxScale, "fleet size must be 1 to 1000000", func(s *settings.Settings) { s.FleetSize = n })
+}
+
+// WithLogger sets where entering and leaving fallback is logged. The default is [slog.Default].
+func WithLogger(l *slog.Logger) Option {
+	return option(l != nil, "logger must not be nil", func(s *settings.Settings) { s.Logger = l })
+}
+
+// WithLease lets the instance pay Redis in advance for tokens of a busy key, spend them in process
+// for at most d, and return the rest. The fleet then admits at most capacity + rate × (time + d).
+// Only Allow and AllowN spend leases. The default, 0, turns them off.
+func WithLease(d time.Duration) Option {
+	return option(d >= 0 && d <= day, "lease must be from 0 to a day", func(s *settings.Settings) { s.Lease = d })
+}
+
+// An Event is one bucket's part in a decision.
+type Event struct {
+	Key    string
+	Limit  Limit
+	Result Result // empty if Err is set
+	Err    error
+}
+
+// WithObserver has observe called after each decision, once for each key, on the caller's
+// goroutine. Peek, Reset, Pause, Settle, Cancel and calls with bad arguments are not decisions.
+func WithObserver(observe func(context.Context, Event)) Option {
+	return option(observe != nil, "observer must not be nil", func(s *settings.Settings) {
+		s.Observe = func(ctx context.Context, op bucket.Op, it bucket.Item, err error) {
+			e := Event{Key: it.Key, Limit: Limit(it.Rule.Limit), Err: err}
+			if err == nil {
+				e.Result.set(&op, &it)
+			}
+			observe(ctx, e)
+		}
+	})
+}

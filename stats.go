@@ -1,0 +1,103 @@
+package tokenbucket
+
+import (
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/tokenbucket/tokenbucket/internal/bucket"
+	"github.com/tokenbucket/tokenbucket/internal/remote"
+)
+
+// Stats is what a Limiter has done since it was made, and its present state.
+// A call with several requests is one decision.
+type Stats struct {
+	Allowed  map[Source]uint64
+	Denied   map[Source]uint64
+	Errors   uint64 // decisions that ended in an error, bad arguments aside
+	Shielded uint64 // denials of SourceRedis that the flood shield gave without a round trip
+
+	RedisErrors  uint64    // round trips that failed or timed out
+	RedisLatency Histogram // of the other round trips, in seconds
+	BatchSize    Histogram // calls in each of those
+
+	InFallback bool // for the keys of at least one shard
+	FleetSize  int
+	LocalKeys  int // buckets held in memory
+	Waiters    int // calls blocked in Wait or WaitN
+}
+
+// A Histogram is a distribution in the form that Prometheus uses.
+type Histogram struct {
+	Count  uint64
+	Sum    float64
+	AtMost map[float64]uint64 // how many values were at most each bound
+}
+
+// Stats returns the limiter's counters. They are read one by one, not at a single instant.
+func (l *Limiter) Stats() Stats {
+	s := Stats{Allowed: map[Source]uint64{}, Denied: map[Source]uint64{}, FleetSize: 1, Waiters: int(l.waiters.count.Load())}
+	for i := range l.counts {
+		c := &l.counts[i]
+		for source := SourceRedis; source <= SourceLease; source++ {
+			s.Allowed[source] += c.allowed[source].Load()
+			s.Denied[source] += c.denied[source].Load()
+		}
+		s.Errors += c.errors.Load()
+		s.Shielded += c.shielded.Load()
+	}
+	s.Denied[SourceRedis] += s.Shielded
+	if l.local != nil {
+		s.LocalKeys = l.local.Len()
+		return s
+	}
+	g := l.redis.Guard
+	m := &g.Store.Metrics
+	s.RedisErrors = m.Errors.Load()
+	s.RedisLatency = histogram(&m.Latency, remote.LatencyBounds[:], 1e6)
+	s.BatchSize = histogram(&m.Size, remote.SizeBounds[:], 1)
+	s.InFallback, s.FleetSize, s.LocalKeys = g.InFallback(), int(g.FleetSize()), g.Keys()
+	return s
+}
+
+func histogram(from *remote.Histogram, bounds []int64, unit float64) Histogram {
+	h := Histogram{Sum: float64(from.Sum.Load()) / unit, AtMost: map[float64]uint64{}}
+	for i := range from.Counts {
+		h.Count += from.Counts[i].Load()
+		if i < len(bounds) {
+			h.AtMost[float64(bounds[i])/unit] = h.Count
+		}
+	}
+	return h
+}
+
+// counts is striped, so that cores seldom write to the same cache line.
+type counts [64]stripe
+
+type stripe struct {
+	allowed, denied  [SourceLease + 1]atomic.Uint64
+	errors, shielded atomic.Uint64
+	_                [32]byte
+}
+
+// mine returns the calling goroutine's stripe. The address of its stack tells it from others.
+func (c *counts) mine() *stripe {
+	var here byte
+	return &c[uint64(uintptr(unsafe.Pointer(&here))>>11)*0x9e3779b97f4a7c15>>58] //nolint:gosec // the address is only hashed
+}
+
+func (c *counts) add(op *bucket.Op, items []bucket.Item, shielded bool, err error) {
+	var source bucket.Source
+	for i := range items {
+		source = max(source, items[i].Source)
+	}
+	switch s := c.mine(); {
+	case err != nil:
+		s.errors.Add(1)
+	case shielded:
+		s.shielded.Add(1)
+	case op.Granted:
+		s.allowed[source].Add(1)
+	default:
+		s.denied[source].Add(1)
+	}
+}
