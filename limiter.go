@@ -63,12 +63,18 @@ func newLimiter(opts []Option) (*Limiter, error) {
 }
 
 // Allow takes one token if the bucket has one.
-func (l *Limiter) Allow(ctx context.Context, key string, limit Limit) (Result, error) {
+func (l *Limiter) Allow(ctx context.Context, key string, limit Limit) (r Result, err error) {
+	if l.local != nil && l.takeKnown(ctx, key, limit, 1, &r) {
+		return r, nil
+	}
 	return l.one(ctx, bucket.Take, key, limit, 1)
 }
 
 // AllowN takes n tokens if the bucket has that many. A cost of 0 is always allowed.
-func (l *Limiter) AllowN(ctx context.Context, key string, limit Limit, n int64) (Result, error) {
+func (l *Limiter) AllowN(ctx context.Context, key string, limit Limit, n int64) (r Result, err error) {
+	if l.local != nil && l.takeKnown(ctx, key, limit, n, &r) {
+		return r, nil
+	}
 	return l.one(ctx, bucket.Take, key, limit, n)
 }
 

@@ -21,6 +21,36 @@ func NewLocal(opts ...Option) (*Limiter, error) {
 	return l, nil
 }
 
+// takeKnown is a short cut for the commonest call on a local limiter: a key that is already under
+// the same limit, which is therefore valid. It reports false, having done nothing, for any other.
+func (l *Limiter) takeKnown(ctx context.Context, key string, limit Limit, n int64, r *Result) bool {
+	if n < 0 || l.ownClock() || l.settings.Observe != nil || l.waiters.closed.Load() || ctx.Err() != nil {
+		return false
+	}
+	now := l.clock.Now()
+	e := l.local.TryLock(key)
+	if e == nil {
+		return false
+	}
+	s := &e.State
+	known := s.Rule.Limit == bucket.Limit(limit) && !s.Rule.Own
+	if known {
+		s.Advance(s.Rule, now)
+		r.Allowed, r.Source = s.Take(n), SourceLocal
+		r.setBalance(s)
+		if c := l.counts.mine(); r.Allowed {
+			r.Taken = n
+			c.allowed[SourceLocal].Add(1)
+		} else {
+			r.RetryAfter = bucket.Duration(s.Wait(n, 1))
+			c.denied[SourceLocal].Add(1)
+			e.Used(true)
+		}
+	}
+	l.local.Unlock(e)
+	return known
+}
+
 // A Bucket is one bucket in this process. It is safe for concurrent use.
 //
 // Its first call chooses its timeline: AllowAt the caller's, any other the monotonic clock.

@@ -42,18 +42,20 @@ type Result struct {
 
 // set describes an item after its op has run.
 func (r *Result) set(op *bucket.Op, it *bucket.Item) {
-	s := &it.State
-	r.Allowed = !it.Denied
+	r.Allowed, r.Source = !it.Denied, Source(it.Source)
 	if !r.Allowed {
 		r.RetryAfter = bucket.Duration(it.Wait)
 	} else if op.Granted && op.Kind != bucket.Peek {
 		r.Taken = it.N
 	}
-	r.Remaining, r.Tokens = max(s.Balance.Whole, 0), s.Rule.Float(s.Balance)
+	r.setBalance(&it.State)
 	if it.Scale > 1 {
 		r.Remaining, r.Tokens = r.Remaining/it.Scale, r.Tokens/float64(it.Scale)
 	}
-	r.ResetAfter, r.Source = bucket.Duration(s.UntilFull()), Source(it.Source)
+}
+
+func (r *Result) setBalance(s *bucket.State) {
+	r.Remaining, r.Tokens, r.ResetAfter = max(s.Balance.Whole, 0), s.Rule.Float(s.Balance), bucket.Duration(s.UntilFull())
 }
 
 // Results are the results of one call with several requests, in request order. When the call is

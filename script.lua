@@ -11,9 +11,10 @@
 
 local TAKE, FIRST, CHECK, COMMIT, ADJUST, CANCEL, PEEK, RESET, PROBE, COUNT = 1, 2, 3, 4, 5, 6, 7, 8, 9, 10
 local STRICT, FADE = 1, 2
-local STEP, STATE = '<i1i1i1i2i2i2i6i7i7i7i7i7i7i7i7i7', '<i6i7i7i7i5'
-local MISSING = '\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0'
-local TOLERANCE, MAX_DEBT, MAX_TERM = 1000, 1e14, 4503599627370496
+local STEP = '<i1i1i1i2i2i2i6i7i7i7i7i7i7i7i7i7'
+local SHORT, LONG = '<i6i7i7i5', '<i6i7i7i5i7' -- whole, part, stamp, expiry, and due unless it is the stamp
+local MISSING = '\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0'
+local TOLERANCE, MAX_DEBT = 1000, 1e14
 local call, try, KEYS = redis.call, redis.pcall, KEYS
 
 local pack, read
@@ -50,7 +51,7 @@ end
 -- Returns (a*b + c) / d and the remainder. A quotient past 2^53 is only close, which is enough.
 local function muldiv(a, b, c, d)
   local x = a * b + c
-  if x < 4503599627370496 then
+  if x < 2 ^ 52 then
     local r = x % d
     return (x - r) / d, r
   end
@@ -74,6 +75,23 @@ local function fullAfter(t, cap, capPart, gain, unit)
   return cap - w, unit - 1 - p
 end
 
+-- Returns the capacity, gain, unit and timeline in a field, or nothing if it is not a rule.
+local function parse(field)
+  if #field > 34 or not field:find('^\1[sc]') then return end
+  local numbers, v, weight = {}, 0, 1
+  for _, byte in ipairs({ field:byte(3, -1) }) do
+    v, weight = v + byte % 128 * weight, weight * 128
+    if byte < 128 then
+      numbers[#numbers + 1] = v
+      v, weight = 0, 1
+    end
+  end
+  local cap, capPart, gain, unit = unpack(numbers)
+  if #numbers == 4 and weight == 1 and cap <= 1e12 and capPart < unit and gain > 0 and math.max(gain, unit) <= 2 ^ 52 then
+    return cap, capPart, gain, unit, field:byte(2) == 99
+  end
+end
+
 -- The caller's time stands unless Redis's clock contradicts it.
 local clock = call('TIME')
 local time = clock[1] * 1000000 + clock[2]
@@ -81,10 +99,11 @@ local plan = ARGV[1]
 local shared, at = read('<i7', plan, 1)
 if shared > time or shared < time - TOLERANCE then shared = time end
 
-local reply, notes, members = { '' }, '', 0
+local reply, notes, members = { '' }, nil, 0
 local open -- by key: the buckets that a later step returns to
 local granted, broken, delay -- the verdict on one call, from its FIRST and CHECK steps to its COMMIT steps
 local lastTTL, lastTTLText
+local absent -- the last key was missing, so the next is likely to be
 
 while at <= #plan do
   local kind, final, mode, first, last, name, newCap, newCapPart, newGain, newUnit, now, n, nPart, a, b, c, rest =
@@ -119,44 +138,44 @@ while at <= #plan do
   for k = first, last do
     -- Load. stored is the field in Redis, field the rule in force; both are nil for a missing key.
     local key, kept = KEYS[k], open and open[k]
-    local stored, field, dirty, bad
-    local whole, part, stamp, due, expiry = 0, 0, 0, 0, 0
+    local stored, field, dirty, bad, value
+    local whole, part, stamp, expiry, due = 0, 0, 0, 0, 0
+    local cap, capPart, gain, unit, own = newCap, newCapPart, newGain, newUnit, newOwn
     if kept then
       field, whole, part, stamp, due, dirty, stored, expiry, bad = unpack(kept, 1, 9)
+      if field and field ~= name and not bad then cap, capPart, gain, unit, own = parse(field) end
     else
-      local value = try('HGET', key, name)
-      if value then
-        stored = name
-      elseif call('EXISTS', key) == 1 then
-        local hash = call('HGETALL', key)
-        stored, value = hash[1], #hash == 2 and hash[2] or ''
-      end
-      if stored then
-        if #value == 32 then
-          whole, part, stamp, due, expiry = read(STATE, value, 1)
-        elseif type(value) == 'table' and not value.err:find('WRONGTYPE') then
-          return value
-        end
-        field, bad = stored, expiry <= 0 or part < 0 or stamp < 0
-      end
-      reply[k + 1] = stored and not bad and value or MISSING
+      value = not absent and try('HGET', key, name)
+      absent = not value and call('EXISTS', key) == 0
+      reply[k + 1] = MISSING
     end
-
-    local cap, capPart, gain, unit, own = newCap, newCapPart, newGain, newUnit, newOwn
-    if field and field ~= name then
-      local timeline, w, p, g, u = field:match('^1([sc]) (%d+) (%d+) (%d+) (%d+)$')
-      if timeline then cap, capPart, gain, unit, own = w + 0, p + 0, g + 0, u + 0, timeline == 'c' end
-      bad = bad or not timeline or cap > 1e12 or capPart >= unit or unit > MAX_TERM or gain < 1 or gain > MAX_TERM
-    end
-    if field and not kept then
-      if bad or whole > cap or part >= unit then
-        bad, notes = true, notes .. k .. '!' .. (field:match('^(%d%d?%d?)%l ') or '') .. '\n'
+    if not kept and not absent then
+      field = name
+      if not value then
+        local hash = try('HGETALL', key)
+        field, value = hash[1] or '', hash.err and hash or #hash == 2 and hash[2] or ''
+        if field ~= name then cap, capPart, gain, unit, own = parse(field) end
+      end
+      local size = #value
+      if size == 25 then
+        whole, part, stamp, expiry = read(SHORT, value, 1)
+        due = stamp
+      elseif size == 32 then
+        whole, part, stamp, expiry, due = read(LONG, value, 1)
+      elseif type(value) == 'table' and not value.err:find('WRONGTYPE') then
+        return value
+      end
+      stored, bad = field, expiry <= 0 or not cap or whole > cap or part < 0 or part >= unit or stamp < 0
+      if size == 25 and field == name and not bad then
+        reply[k + 1] = value
       else
-        if field ~= name then notes = notes .. k .. '=' .. field .. '\n' end
-        if stamp > time + TOLERANCE and not own then -- Redis's clock stepped back
-          due = due > stamp - time and due - (stamp - time) or 0
-          stamp, dirty = time, true
-        end
+        local f, v = bad and field:sub(1, 1) or field, bad and '' or value
+        notes = notes or {}
+        notes[#notes + 1] = pack('<i2i1i1', k, #f, #v) .. f .. v
+      end
+      if stamp > time + TOLERANCE and not own and not bad then -- Redis's clock stepped back
+        due = math.max(due - (stamp - time), 0)
+        stamp, dirty = time, true
       end
     end
     if final == 0 and not kept then
@@ -244,7 +263,7 @@ while at <= #plan do
           expiry = clock[1] + ttl
           if ttl ~= lastTTL then lastTTL, lastTTLText = ttl, string.format('%d', ttl) end
         end
-        call('HSET', key, field, pack(STATE, whole, part, stamp, due, expiry))
+        call('HSET', key, field, pack(due == stamp and SHORT or LONG, whole, part, stamp, expiry, due))
         if ttl then call('EXPIRE', key, lastTTLText) end
       end
       if stored and stored ~= field then call('HDEL', key, stored) end
@@ -252,5 +271,6 @@ while at <= #plan do
   end
 end
 
-reply[1], reply[#reply + 1] = pack('<i7i4', time, members), notes
+reply[1] = pack('<i7i4', time, members)
+if notes then reply[#reply + 1] = table.concat(notes) end
 return table.concat(reply)

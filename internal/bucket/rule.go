@@ -1,7 +1,7 @@
 package bucket
 
 import (
-	"fmt"
+	"encoding/binary"
 	"math"
 	"math/big"
 	"sync/atomic"
@@ -18,8 +18,8 @@ type Rule struct {
 	Name  string // the same for rules that decide alike; a bucket's field in Redis
 }
 
-// nameFormat starts with the version of the stored format. script.lua parses it too.
-const nameFormat = "1%c %d %d %d %d"
+// FormatVersion is the version of the stored format, and the first byte of every Name.
+const FormatVersion = 1
 
 // Compile validates a limit and converts it.
 func Compile(l Limit, own bool) (*Rule, error) {
@@ -52,21 +52,26 @@ func (r *Rule) OnOwnTimeline() *Rule {
 	return &own
 }
 
+// name is the version, the timeline and four varints. Text would take a third more of Redis's memory.
 func (r *Rule) name() string {
-	timeline := 's'
+	name := []byte{FormatVersion, 's'}
 	if r.Own {
-		timeline = 'c'
+		name[1] = 'c'
 	}
-	return fmt.Sprintf(nameFormat, timeline, r.Cap.Whole, r.Cap.Part, r.Gain, r.Unit)
+	for _, v := range [...]int64{r.Cap.Whole, r.Cap.Part, r.Gain, r.Unit} {
+		name = binary.AppendUvarint(name, uint64(v))
+	}
+	return string(name)
 }
 
 // ParseRule is the inverse of Rule.Name, for a name that the script has checked. The rule has no Limit.
-func ParseRule(name string) (*Rule, error) {
-	r := &Rule{Name: name}
-	var timeline rune
-	_, err := fmt.Sscanf(name, nameFormat, &timeline, &r.Cap.Whole, &r.Cap.Part, &r.Gain, &r.Unit)
-	r.Own = timeline == 'c'
-	return r, err
+func ParseRule(name string) *Rule {
+	r, rest := &Rule{Name: name, Own: name[1] == 'c'}, []byte(name[2:])
+	for _, field := range [...]*int64{&r.Cap.Whole, &r.Cap.Part, &r.Gain, &r.Unit} {
+		v, n := binary.Uvarint(rest)
+		*field, rest = int64(v), rest[max(n, 0):]
+	}
+	return r
 }
 
 // Same reports whether two rules decide alike.

@@ -3,7 +3,6 @@ package fallback
 import (
 	"context"
 	"errors"
-	"slices"
 
 	"github.com/tokenbucket/tokenbucket/internal/bucket"
 	"github.com/tokenbucket/tokenbucket/internal/remote"
@@ -45,21 +44,22 @@ func (g *Guard) settle() {
 	g.settling.Lock()
 	defer g.settling.Unlock()
 	var bills []bill
-	g.table.Range(func(key string, e *entry) {
-		if e.Extra != nil && e.Extra.unsettled && g.Store.Shard(key).Phase() != remote.Down {
-			bills = append(bills, g.bill(key, e))
-		}
-	}, func() {
-		if len(bills) >= billsAtOnce {
+	for e := range g.table.All {
+		e.Visit(func() {
+			if e.Extra != nil && e.Extra.unsettled && g.Store.Shard(e.Key()).Phase() != remote.Down {
+				bills = append(bills, g.bill(e))
+			}
+		})
+		if len(bills) == billsAtOnce {
 			g.send(bills)
 			bills = bills[:0]
 		}
-	})
+	}
 	g.send(bills)
 }
 
 // bill closes a key's ledger.
-func (g *Guard) bill(key string, e *entry) bill {
+func (g *Guard) bill(e *entry) bill {
 	l, share, rule := e.Extra, e.State, e.State.Rule
 	now := share.Stamp // the caller's timeline stands still between calls
 	if !rule.Own {
@@ -67,7 +67,7 @@ func (g *Guard) bill(key string, e *entry) bill {
 	}
 	share.Advance(rule, now)
 	l.seen.Advance(rule, now)
-	l.forgive(share, g.scale(), now-share.Due < grace.Microseconds())
+	l.forgive(&share, g.scale(), now-share.Due < grace.Microseconds())
 
 	// The ceiling matters only if Redis has lost the key, as in a restart without persistence.
 	change := bucket.Charge(0)
@@ -76,25 +76,20 @@ func (g *Guard) bill(key string, e *entry) bill {
 		// Every instance was meant to have the whole limit, so what they spent is not a debt.
 		change.Floor = max(min(share.Balance.Whole, 0), change.Floor)
 	}
-	b := bill{op: bucket.Op{Kind: bucket.Adjust, Now: now}, items: [1]bucket.Item{{Key: key, Rule: rule, Change: change}}, owed: l.owed}
+	b := bill{op: bucket.Op{Kind: bucket.Adjust, Now: now}, items: [1]bucket.Item{{Key: e.Key(), Rule: rule, Change: change}}, owed: l.owed}
 	l.owed, l.unsettled = 0, false
 	return b
 }
 
 func (g *Guard) send(bills []bill) {
-	for chunk := range slices.Chunk(bills, billsAtOnce) {
-		for i := range chunk {
-			b := &chunk[i]
-			if shard := g.Store.Shard(b.items[0].Key); shard.Phase() != remote.Down {
-				b.call = shard.Start(&b.op, b.items[:])
-			}
-		}
-		for i := range chunk {
-			b := &chunk[i]
-			f := &remote.Failure{}
-			if b.call == nil || errors.As(b.call.Wait(context.Background(), &b.op, b.items[:]), &f) {
-				g.reopen(b, f.MayHaveRun)
-			}
+	for i := range bills {
+		b := &bills[i]
+		b.call = g.Store.Shard(b.items[0].Key).Start(&b.op, b.items[:])
+	}
+	for i := range bills {
+		b := &bills[i]
+		if f, ok := errors.AsType[*remote.Failure](b.call.Wait(context.Background(), &b.op, b.items[:])); ok {
+			g.reopen(b, f.MayHaveRun)
 		}
 	}
 }
@@ -102,9 +97,9 @@ func (g *Guard) send(bills []bill) {
 // reopen puts back a bill that Redis did not confirm.
 func (g *Guard) reopen(b *bill, mayHaveRun bool) {
 	it := &b.items[0]
-	ref, e := g.table.Lock(it.Key)
-	defer g.table.Unlock(ref)
-	if e == nil {
+	e := g.table.Lock(it.Key)
+	defer g.table.Unlock(e)
+	if e.State.Rule == nil {
 		return
 	}
 	if e.Extra == nil {

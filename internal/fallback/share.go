@@ -43,41 +43,34 @@ func (g *Guard) scale() int64 {
 
 // local runs an op on this instance's share.
 func (g *Guard) local(shard *remote.Shard, op *bucket.Op, items []bucket.Item, how billing) error {
+	var few [4]*entry
+	entries := g.table.LockAll(items, few[:0])
 	op.Scale = g.scale()
-	defer func() { op.Scale = 0 }()
-	var few [4]memory.Ref
-	refs := g.table.LockAll(items, few[:0])
-	defer g.table.UnlockAll(refs)
-	if err := op.Apply(items); err != nil {
-		return err
-	}
-	for i := range items {
+	err := op.Apply(items)
+	op.Scale = 0
+	for i, e := range entries {
 		it := &items[i]
 		it.Source, it.InRedis = bucket.FromFallback, false
-		if op.Kind == bucket.Peek {
+		if err != nil || op.Kind == bucket.Peek {
 			continue
 		}
-		e := g.table.Get(refs[i], it.Key)
-		var before bucket.State
-		if e != nil {
-			before, e.State = e.State, it.State
-		} else if e = g.table.Put(refs[i], it.Key, it.State); e == nil {
-			continue
+		l := e.Extra
+		if l == nil {
+			l = &ledger{seen: e.State, shard: shard}
+			e.Extra = l
+		} else if l.shard != shard && !l.inOutage() {
+			l.shard = shard
 		}
-		e.Used(!it.Denied)
-		if e.Extra == nil {
-			e.Extra = &ledger{seen: before, shard: shard}
-		} else if !e.Extra.inOutage() {
-			e.Extra.shard = shard
-		}
-		e.Extra.record(op, it, before, how)
-		e.Pinned = e.Extra.owed < 0
+		l.record(op, it, &e.State, how)
+		e.State, e.Pinned = it.State, l.owed < 0
+		e.Used(it.Denied)
 	}
-	return nil
+	g.table.UnlockAll(entries)
+	return err
 }
 
 // record enters an op that took an item's bucket from before to its present state.
-func (l *ledger) record(op *bucket.Op, it *bucket.Item, before bucket.State, how billing) {
+func (l *ledger) record(op *bucket.Op, it *bucket.Item, before *bucket.State, how billing) {
 	if l.seen.Rule != it.Rule {
 		l.seen.Advance(it.Rule, op.Now)
 	}
@@ -109,7 +102,7 @@ func (l *ledger) record(op *bucket.Op, it *bucket.Item, before bucket.State, how
 	}
 	if spent != 0 {
 		l.owed += spent
-		l.forgive(it.State, it.Scale, true)
+		l.forgive(&it.State, it.Scale, true)
 	}
 }
 
@@ -117,7 +110,7 @@ func (l *ledger) record(op *bucket.Op, it *bucket.Item, before bucket.State, how
 //
 // Instances return up to a probe interval apart, and Redis refills meanwhile while the late ones
 // still spend that same refill. So a share that is in use forgives one interval late.
-func (l *ledger) forgive(share bucket.State, scale int64, inUse bool) {
+func (l *ledger) forgive(share *bucket.State, scale int64, inUse bool) {
 	r := share.Rule
 	missing := r.Sub(r.Cap, share.Balance)
 	if inUse && scale > 1 && !r.Own {
@@ -128,9 +121,9 @@ func (l *ledger) forgive(share bucket.State, scale int64, inUse bool) {
 
 func (g *Guard) anyLedger(items []bucket.Item, test func(*ledger) bool) bool {
 	for i := range items {
-		ref, e := g.table.Lock(items[i].Key)
-		found := e != nil && e.Extra != nil && test(e.Extra)
-		g.table.Unlock(ref)
+		e := g.table.Lock(items[i].Key)
+		found := e.Extra != nil && test(e.Extra)
+		g.table.Unlock(e)
 		if found {
 			return true
 		}
@@ -140,23 +133,16 @@ func (g *Guard) anyLedger(items []bucket.Item, test func(*ledger) bool) bool {
 
 // remember keeps the state that Redis reported for a key.
 func (g *Guard) remember(key string, state bucket.State) {
-	ref, e := g.table.Lock(key)
-	defer g.table.Unlock(ref)
-	switch {
-	case e == nil:
-		g.table.Put(ref, key, state).Used(true)
-	case e.Extra == nil || !e.Extra.unsettled && !e.Extra.inOutage():
+	e := g.table.Lock(key)
+	defer g.table.Unlock(e)
+	switch l := e.Extra; {
+	case l == nil || !l.unsettled && !l.inOutage():
 		e.Extra, e.Pinned = nil, false
-		if state.Rule == nil {
-			g.table.Put(ref, key, state)
-		} else {
-			e.State = state
-			e.Used(state.Balance.Whole > 0)
-		}
+		e.Store(&state, state.Balance.Whole <= 0)
 	case state.Rule != nil && state.Rule.Own == e.State.Rule.Own:
 		// Redis has yet to hear of some spending, so its word can only lower the share.
-		if !e.Extra.unsettled {
-			e.Extra.seen, e.Pinned = state, false
+		if !l.unsettled {
+			l.seen, e.Pinned = state, false
 		}
 		now := max(state.Stamp, e.State.Stamp)
 		state.Advance(state.Rule, now)
@@ -167,7 +153,7 @@ func (g *Guard) remember(key string, state bucket.State) {
 
 // forget drops what a Reset has made void.
 func (g *Guard) forget(key string) {
-	ref, _ := g.table.Lock(key)
-	g.table.Put(ref, key, bucket.State{})
-	g.table.Unlock(ref)
+	e := g.table.Lock(key)
+	e.State = bucket.State{}
+	g.table.Unlock(e)
 }

@@ -85,9 +85,9 @@ func (f *Front) other(ctx context.Context, op *bucket.Op, items []bucket.Item) e
 	if op.Kind == bucket.Peek {
 		return f.Guard.Do(ctx, op, items)
 	}
-	if f.leases != nil {
+	if f.leases != nil && op.Kind != bucket.Cancel {
 		for i := range items {
-			f.leases[maphash.String(f.seed, items[i].Key)%slots].void(op, &items[i])
+			f.void(&f.leases[maphash.String(f.seed, items[i].Key)%slots], op, &items[i])
 		}
 	}
 	err := f.Guard.Do(ctx, op, items)
@@ -105,7 +105,12 @@ func (f *Front) Close() {
 	if f.leases != nil {
 		f.closing.Store(true)
 		for i := range f.leases {
-			f.Guard.Go(func() { f.release(&f.leases[i], nil) })
+			l := &f.leases[i]
+			l.mu.Lock()
+			if g := l.held.Load(); g != nil {
+				f.Guard.Go(func() { f.release(l, g) })
+			}
+			l.mu.Unlock()
 		}
 	}
 	f.Guard.Close()

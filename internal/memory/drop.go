@@ -1,43 +1,59 @@
 package memory
 
 import (
+	"math"
 	"math/rand/v2"
+	"sync/atomic"
 	"time"
 
 	"github.com/tokenbucket/tokenbucket/internal/bucket"
 )
 
 const (
-	sampleSize = 16
+	sampleSize = 12
+	maxSearch  = 1024 // slots, while every entry so far is throttled
 	// ownLife is how long a bucket on the caller's timeline outlasts its last use, as in Redis.
-	ownLife = 25 * time.Hour
+	ownLife = 24*time.Hour + 2*time.Minute
 )
 
-// victim chooses the slot to evict: the fullest of a sample. The newest entry is always a
-// candidate and loses ties, so a flood of new keys displaces itself, not a throttled key.
-func (s *shard[X]) victim(newcomer bucket.State, now int64) int {
-	best, most := -1, -2.0
-	consider := func(i int) {
-		if f := s.entries[i].fullness(newcomer, now); f > most {
-			best, most = i, f
+// evict removes the fullest of a sample of the shard's entries. The newest is always a candidate
+// and loses ties, so a flood of new keys displaces itself and not a throttled key.
+func (t *Table[X]) evict(s *shard[X], newcomer *bucket.State) bool {
+	now := t.clock.Now()
+	var victim *Entry[X]
+	most, left := -2.0, sampleSize
+	consider := func(e *Entry[X]) {
+		if e == nil || !e.mu.TryLock() { // one in use is no victim
+			return
 		}
-	}
-	if s.hashes[s.newest] != 0 {
-		consider(int(s.newest))
-	}
-	i := rand.IntN(len(s.hashes)) //nolint:gosec // a sample need not be secret
-	for left := min(s.used, sampleSize); left > 0 && most < 1; i = s.next(i) {
-		if s.hashes[i] != 0 {
-			consider(i)
+		if e.counted {
 			left--
+			if f := e.fullness(newcomer, now); f > most {
+				victim, e, most = e, victim, f
+			}
+		}
+		if e != nil {
+			e.mu.Unlock()
 		}
 	}
-	return best
+	consider(s.newest)
+	ss := s.load()
+	i := rand.IntN(len(ss)) //nolint:gosec // a sample need not be secret
+	for n := 0; n < len(ss) && most < 1 && (left > 0 || most < 0 && n < maxSearch); n, i = n+1, ss.next(i) {
+		consider(ss[i].entry.Load())
+	}
+	if victim == nil {
+		return false
+	}
+	_, hash := t.place(victim.Key())
+	s.remove(s.index(hash, victim))
+	victim.mu.Unlock()
+	return true
 }
 
 // fullness is the share of its capacity that a bucket holds in whole tokens, or -1 for an
 // empty bucket that has denied a call.
-func (e *Entry[X]) fullness(newcomer bucket.State, now int64) float64 {
+func (e *Entry[X]) fullness(newcomer *bucket.State, now int64) float64 {
 	s := e.State
 	if s.Rule.Own {
 		now = s.Stamp
@@ -62,15 +78,17 @@ func (t *Table[X]) startSweeper() {
 	t.sweepMu.Lock()
 	defer t.sweepMu.Unlock()
 	if t.sweeper == nil && !t.closed {
-		pause := time.Duration(1+t.Len()/200_000) * time.Second
-		t.sweeper = time.AfterFunc(pause, func() { t.sweep(pause) })
+		before := t.swept
+		t.swept += time.Duration(1+t.Len()/200_000) * time.Second
+		minutes := int(t.swept/time.Minute - before/time.Minute)
+		t.sweeper = time.AfterFunc(t.swept-before, func() { t.sweep(minutes) })
 	}
 }
 
 // sweep drops the buckets that are full, one shard at a time, and frees their memory.
-func (t *Table[X]) sweep(elapsed time.Duration) {
+func (t *Table[X]) sweep(minutes int) {
 	for i := range t.shards {
-		t.size.Add(-t.shards[i].sweep(t.clock.Now(), uint32(elapsed/time.Second)))
+		t.shards[i].sweep(t.clock.Now(), minutes, &t.size)
 	}
 	t.sweepMu.Lock()
 	t.sweeper = nil
@@ -80,30 +98,34 @@ func (t *Table[X]) sweep(elapsed time.Duration) {
 	}
 }
 
-func (s *shard[X]) sweep(now int64, seconds uint32) (dropped int64) {
+func (s *shard[X]) sweep(now int64, minutes int, size *atomic.Int64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for i := range s.hashes {
-		for s.hashes[i] != 0 && s.entries[i].expired(now) {
+	ss, before := s.load(), s.used
+	for i := 0; i < len(ss); i++ {
+		e := ss[i].entry.Load()
+		if e == nil || !e.mu.TryLock() {
+			continue
+		}
+		e.idle = uint16(min(int(e.idle)+minutes, math.MaxUint16))
+		if e.counted && !e.Pinned && e.expired(now) {
 			s.remove(i)
-			dropped++
+			size.Add(-1)
+			i-- // another entry may have moved in
 		}
-		if e := &s.entries[i]; s.hashes[i] != 0 && e.State.Rule.Own {
-			e.idle += seconds
-		}
+		e.mu.Unlock()
 	}
-	if dropped > 0 && int(s.used)*3 < len(s.hashes) {
+	if s.used < before && s.used*4 < len(ss) {
 		s.resize()
 	}
-	return dropped
 }
 
 func (e *Entry[X]) expired(now int64) bool {
 	age := now - e.State.Stamp
 	if e.State.Rule.Own {
-		age = (time.Duration(e.idle)*time.Second - ownLife).Microseconds()
+		age = (time.Duration(e.idle)*time.Minute - ownLife).Microseconds()
 	}
-	return !e.Pinned && age >= e.State.UntilFull()
+	return age >= e.State.UntilFull()
 }
 
 // Close stops the sweeper.

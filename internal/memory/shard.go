@@ -1,95 +1,139 @@
 package memory
 
-import "sync"
+import (
+	"strings"
+	"sync"
+	"sync/atomic"
+	"unsafe"
+)
 
-// A shard is an open-addressed hash table with linear probing. It grows by a quarter at a time,
-// so it stays between 70% and 87% full.
+// A shard is an open-addressed hash table with linear probing. Changing it takes its lock.
+// Reading takes none, and so may miss an entry that is being moved or find one just removed.
 type shard[X any] struct {
-	mu      sync.Mutex
-	hashes  []uint32 // 0 marks a free slot
-	entries []Entry[X]
-	used    int32
-	newest  int32 // the slot of the entry inserted last, or of a neighbour once that is gone
+	slots atomic.Pointer[slots[X]]
+
+	mu     sync.Mutex
+	used   int
+	newest *Entry[X] // the entry counted last
 }
 
-func (s *shard[X]) home(hash uint32) int { return int(uint64(hash) * uint64(len(s.hashes)) >> 32) }
+type slots[X any] []slot[X]
 
-func (s *shard[X]) next(i int) int {
-	if i++; i < len(s.hashes) {
+type slot[X any] struct {
+	entry atomic.Pointer[Entry[X]]
+	hash  atomic.Uint32
+}
+
+func (ss slots[X]) home(hash uint32) int { return int(uint64(hash) * uint64(len(ss)) >> 32) }
+
+func (ss slots[X]) next(i int) int {
+	if i++; i < len(ss) {
 		return i
 	}
 	return 0
 }
 
-// index returns the slot of a key, or -1.
-func (s *shard[X]) index(hash uint32, key string) int {
-	if s.used > 0 {
-		for i := s.home(hash); s.hashes[i] != 0; i = s.next(i) {
-			if s.hashes[i] == hash && s.entries[i].key == key {
-				return i
-			}
-		}
+func (ss slots[X]) add(hash uint32, e *Entry[X]) {
+	i := ss.home(hash)
+	for ss[i].entry.Load() != nil {
+		i = ss.next(i)
 	}
-	return -1
+	ss[i].hash.Store(hash)
+	ss[i].entry.Store(e)
 }
 
-func (s *shard[X]) find(hash uint32, key string) *Entry[X] {
-	if i := s.index(hash, key); i >= 0 {
-		return &s.entries[i]
+func (s *shard[X]) load() slots[X] {
+	if ss := s.slots.Load(); ss != nil {
+		return *ss
 	}
 	return nil
 }
 
-// insert adds a key that is not in the shard and returns its slot.
-func (s *shard[X]) insert(hash uint32, key string) int {
-	if int(s.used+1)*8 > len(s.hashes)*7 {
-		s.resize()
+// guess returns the first entry with a hash.
+func (s *shard[X]) guess(hash uint32) *Entry[X] {
+	ss := s.load()
+	for i, left := ss.home(hash), len(ss); left > 0; i, left = ss.next(i), left-1 {
+		if e := ss[i].entry.Load(); e == nil || ss[i].hash.Load() == hash {
+			return e
+		}
 	}
-	i := s.claim(hash)
-	s.entries[i].key = key
-	s.used++
-	s.newest = int32(i)
-	return i
+	return nil
 }
 
-func (s *shard[X]) claim(hash uint32) int {
-	i := s.home(hash)
-	for s.hashes[i] != 0 {
-		i = s.next(i)
+func (s *shard[X]) find(hash uint32, key string) *Entry[X] {
+	ss := s.load()
+	for i, left := ss.home(hash), len(ss); left > 0; i, left = ss.next(i), left-1 {
+		if e := ss[i].entry.Load(); e == nil || ss[i].hash.Load() == hash && e.Key() == key {
+			return e
+		}
 	}
-	s.hashes[i] = hash
-	return i
+	return nil
 }
 
-// resize fits the arrays to the number of entries.
+func (s *shard[X]) findOrAdd(hash uint32, key string) *Entry[X] {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	e := s.find(hash, key)
+	if e == nil {
+		if s.used++; s.used*4 > len(s.load())*3 {
+			s.resize()
+		}
+		// A copy, since the caller's key may be part of something large.
+		e = &Entry[X]{keyData: unsafe.StringData(strings.Clone(key)), keyLen: uint16(len(key))} //nolint:gosec // see Entry
+		s.load().add(hash, e)
+	}
+	return e
+}
+
+// resize leaves the slots 57% full. They grow again at 75%.
 func (s *shard[X]) resize() {
-	hashes, entries, newest := s.hashes, s.entries, int(s.newest)
-	n := int(s.used)*10/7 + 4
-	s.hashes, s.entries, s.newest = make([]uint32, n), make([]Entry[X], n), 0
-	for i, hash := range hashes {
-		if hash != 0 {
-			j := s.claim(hash)
-			s.entries[j] = entries[i]
-			if i == newest {
-				s.newest = int32(j)
-			}
+	old, ss := s.load(), make(slots[X], s.used*7/4+1)
+	for i := range old {
+		if e := old[i].entry.Load(); e != nil {
+			ss.add(old[i].hash.Load(), e)
 		}
 	}
+	s.slots.Store(&ss)
 }
 
-// remove frees a slot and moves later entries back over it, so that probes need no tombstones.
+// index returns the slot of an entry that is in the shard.
+func (s *shard[X]) index(hash uint32, e *Entry[X]) int {
+	ss := s.load()
+	i := ss.home(hash)
+	for ss[i].entry.Load() != e {
+		i = ss.next(i)
+	}
+	return i
+}
+
+// remove frees the slot of a locked entry and moves later ones back over it, so that probes need no tombstones.
 func (s *shard[X]) remove(hole int) {
-	for i := s.next(hole); s.hashes[i] != 0; i = s.next(i) {
-		home := s.home(s.hashes[i])
-		if stays := hole < home && home <= i || i < hole && (hole < home || home <= i); stays {
-			continue
+	ss := s.load()
+	e := ss[hole].entry.Load()
+	if e.removed = true; s.newest == e {
+		s.newest = nil
+	}
+	for i := ss.next(hole); ss[i].entry.Load() != nil; i = ss.next(i) {
+		hash := ss[i].hash.Load()
+		if home := ss.home(hash); hole < home && home <= i || i < hole && (hole < home || home <= i) {
+			continue // its home is after the hole
 		}
-		s.hashes[hole], s.entries[hole] = s.hashes[i], s.entries[i]
-		if int(s.newest) == i {
-			s.newest = int32(hole)
-		}
+		ss[hole].hash.Store(hash)
+		ss[hole].entry.Store(ss[i].entry.Load())
 		hole = i
 	}
-	s.hashes[hole], s.entries[hole] = 0, Entry[X]{}
+	ss[hole].entry.Store(nil)
 	s.used--
+}
+
+func (s *shard[X]) appendTo(entries []*Entry[X]) []*Entry[X] {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	ss := s.load()
+	for i := range ss {
+		if e := ss[i].entry.Load(); e != nil {
+			entries = append(entries, e)
+		}
+	}
+	return entries
 }

@@ -1,16 +1,19 @@
 // Package memory is a bounded table of buckets in this process.
 //
-// It is a hand-made hash table because a Go map can neither hold a bucket in under 100 bytes
-// nor be sampled or swept a little at a time.
+// It is a hand-made hash table because cores that share a lock spend their time passing its cache
+// line around. Here a call on a known key writes to one line only, its entry's. A Go map also can
+// neither be sampled nor hold a bucket in under 100 bytes.
 package memory
 
 import (
 	"hash/maphash"
 	"math/bits"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
+	"unsafe"
 
 	"github.com/tokenbucket/tokenbucket/internal/bucket"
 	"github.com/tokenbucket/tokenbucket/internal/clock"
@@ -21,18 +24,31 @@ const (
 	keysPerShard = 256 // at least, when the table is full: enough to choose a victim from
 )
 
-// An Entry is a bucket and whatever else the table's user keeps for it.
-// A pointer to one is good until the next Put or Unlock.
+// An Entry is a bucket and whatever else the table's user keeps for it. Without that it is 64 bytes.
+// Its exported fields may be used while it is locked. The zero State is a missing key.
 type Entry[X any] struct {
-	Extra  X
-	key    string
-	State  bucket.State
-	idle   uint32 // seconds since the last use, as counted by the sweeper
-	denied bool   // it has denied a call
-	Pinned bool   // the sweeper leaves it, even when it is full
+	Extra X
+	mu    sync.Mutex
+	State bucket.State
+
+	keyData *byte // with keyLen, a string in 10 bytes rather than 16
+	keyLen  uint16
+	idle    uint16 // minutes since the last use, as counted by the sweeper
+	Pinned  bool   // the sweeper leaves it, even when it is full
+	denied  bool   // it has denied a call
+	counted bool   // it is part of the table's size
+	removed bool
 }
 
-// A Table maps keys to entries. It is safe for concurrent use.
+// Key returns the entry's key.
+func (e *Entry[X]) Key() string { return unsafe.String(e.keyData, e.keyLen) } //nolint:gosec // both come from one string
+
+// Used records a call on the entry.
+func (e *Entry[X]) Used(denied bool) { e.idle, e.denied = 0, e.denied || denied }
+
+// A Table maps keys of at most bucket.MaxKeyLen bytes to entries. It is safe for concurrent use.
+//
+// Whoever holds a shard's lock never waits for an entry's, so the two cannot deadlock.
 type Table[X any] struct {
 	seed    maphash.Seed
 	shards  []shard[X]
@@ -43,7 +59,8 @@ type Table[X any] struct {
 	size atomic.Int64
 
 	sweepMu sync.Mutex
-	sweeper *time.Timer // runs while the table has entries
+	sweeper *time.Timer   // runs while the table has entries
+	swept   time.Duration // the sum of its pauses
 	closed  bool
 }
 
@@ -56,87 +73,67 @@ func New[X any](maxKeys int, c *clock.Clock) *Table[X] {
 // Len returns the number of entries.
 func (t *Table[X]) Len() int { return int(t.size.Load()) }
 
-// A Ref is a key's place in the table.
-type Ref struct {
-	hash  uint32 // never 0
-	shard uint32
-}
-
-func (t *Table[X]) ref(key string) Ref {
+func (t *Table[X]) place(key string) (*shard[X], uint32) {
 	h := maphash.String(t.seed, key)
-	return Ref{hash: uint32(h>>32) | 1, shard: uint32(h) & uint32(len(t.shards)-1)}
+	return &t.shards[h&uint64(len(t.shards)-1)], uint32(h >> 32)
 }
 
-// Lock locks a key and returns its place and its entry, which is nil for a missing key.
-func (t *Table[X]) Lock(key string) (Ref, *Entry[X]) {
-	ref := t.ref(key)
-	s := &t.shards[ref.shard]
-	s.mu.Lock()
-	return ref, s.find(ref.hash, key)
-}
-
-// Unlock undoes Lock.
-func (t *Table[X]) Unlock(ref Ref) { t.shards[ref.shard].mu.Unlock() }
-
-// LockAll locks the items' keys at once and loads their states. It appends their places to refs.
-func (t *Table[X]) LockAll(items []bucket.Item, refs []Ref) []Ref {
-	for i := range items {
-		refs = append(refs, t.ref(items[i].Key))
-	}
-	t.eachShard(refs, (*sync.Mutex).Lock)
-	for i := range items {
-		items[i].State = bucket.State{}
-		if e := t.Get(refs[i], items[i].Key); e != nil {
-			items[i].State = e.State
-		}
-	}
-	return refs
-}
-
-// UnlockAll undoes LockAll.
-func (t *Table[X]) UnlockAll(refs []Ref) { t.eachShard(refs, (*sync.Mutex).Unlock) }
-
-// eachShard visits each shard once and in one order, so that callers cannot deadlock.
-func (t *Table[X]) eachShard(refs []Ref, f func(*sync.Mutex)) {
-	var set [maxShards / 64]uint64
-	for _, ref := range refs {
-		set[ref.shard/64] |= 1 << (ref.shard % 64)
-	}
-	for i, word := range set {
-		for ; word != 0; word &= word - 1 {
-			f(&t.shards[i*64+bits.TrailingZeros64(word)].mu)
-		}
-	}
-}
-
-// Get returns the entry of a locked key, or nil.
-func (t *Table[X]) Get(ref Ref, key string) *Entry[X] { return t.shards[ref.shard].find(ref.hash, key) }
-
-// Put stores the state of a locked key. The zero state removes the key. It returns the entry,
-// or nil if there is none.
-func (t *Table[X]) Put(ref Ref, key string, state bucket.State) *Entry[X] {
-	s := &t.shards[ref.shard]
-	i := s.index(ref.hash, key)
-	switch {
-	case state.Rule == nil:
-		if i >= 0 {
-			s.remove(i)
-			t.size.Add(-1)
-		}
+// TryLock returns a key's entry, locked and with a state, if that can be had at once. Otherwise it returns nil.
+func (t *Table[X]) TryLock(key string) *Entry[X] {
+	s, hash := t.place(key)
+	// Locking before comparing the key fetches the entry's cache line once, not twice.
+	e := s.guess(hash)
+	if e == nil || !e.mu.TryLock() {
 		return nil
-	case i < 0:
-		if !t.makeRoom(s, state) {
-			return nil
-		}
-		i = s.insert(ref.hash, strings.Clone(key))
 	}
-	e := &s.entries[i]
-	e.State, e.idle = state, 0
-	return e
+	if e.counted && !e.removed && e.Key() == key {
+		return e
+	}
+	e.mu.Unlock()
+	return nil
 }
 
-// makeRoom counts a new entry, or at the cap evicts one of the shard's in exchange.
-func (t *Table[X]) makeRoom(s *shard[X], newcomer bucket.State) bool {
+// Lock returns a key's entry, locked. For a missing key that is a new one, which Unlock keeps
+// only if it has been given a state.
+func (t *Table[X]) Lock(key string) *Entry[X] {
+	if e := t.TryLock(key); e != nil {
+		return e
+	}
+	s, hash := t.place(key)
+	for {
+		e := s.findOrAdd(hash, key)
+		if e.mu.Lock(); !e.removed {
+			return e
+		}
+		e.mu.Unlock()
+	}
+}
+
+// Unlock undoes Lock. An entry with the zero State leaves the table.
+func (t *Table[X]) Unlock(e *Entry[X]) {
+	if !e.counted || e.State.Rule == nil {
+		t.admitOrRemove(e)
+	}
+	e.mu.Unlock()
+}
+
+// admitOrRemove counts a new entry, evicting another at the cap, or removes an empty one.
+func (t *Table[X]) admitOrRemove(e *Entry[X]) {
+	keep := e.State.Rule != nil
+	s, hash := t.place(e.Key())
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if keep && (t.grow() || t.evict(s, &e.State)) {
+		e.counted, s.newest = true, e
+		return
+	}
+	if e.counted {
+		t.size.Add(-1)
+	}
+	s.remove(s.index(hash, e))
+}
+
+func (t *Table[X]) grow() bool {
 	for n := t.size.Load(); n < t.maxKeys; n = t.size.Load() {
 		if t.size.CompareAndSwap(n, n+1) {
 			if n == 0 {
@@ -145,53 +142,79 @@ func (t *Table[X]) makeRoom(s *shard[X], newcomer bucket.State) bool {
 			return true
 		}
 	}
-	if s.used == 0 {
-		return false
-	}
-	s.remove(s.victim(newcomer, t.clock.Now()))
-	return true
+	return false
 }
 
-// Used records a call on the entry, which may be nil.
-func (e *Entry[X]) Used(granted bool) {
-	if e != nil {
-		e.idle, e.denied = 0, e.denied || !granted
+// LockAll locks the items' keys and loads their states. It appends their entries, in the same order.
+func (t *Table[X]) LockAll(items []bucket.Item, entries []*Entry[X]) []*Entry[X] {
+	if len(items) == 1 {
+		e := t.Lock(items[0].Key)
+		items[0].State = e.State
+		return append(entries, e)
+	}
+	var few [4]int
+	order := few[:0]
+	for i := range items {
+		order, entries = append(order, i), append(entries, nil)
+	}
+	// In the order of the keys, so that callers cannot deadlock.
+	slices.SortFunc(order, func(a, b int) int { return strings.Compare(items[a].Key, items[b].Key) })
+	for _, i := range order {
+		entries[i] = t.Lock(items[i].Key)
+		items[i].State = entries[i].State
+	}
+	return entries
+}
+
+// UnlockAll undoes LockAll.
+func (t *Table[X]) UnlockAll(entries []*Entry[X]) {
+	for _, e := range entries {
+		t.Unlock(e)
+	}
+}
+
+// Store keeps the state in which a call left a locked entry. As in Redis, a call on the shared
+// timeline that leaves a missing key full creates nothing.
+func (e *Entry[X]) Store(s *bucket.State, denied bool) {
+	if e.counted || s.Rule != nil && (s.Rule.Own || s.Balance != s.Rule.Cap) {
+		e.State = *s
+		e.Used(denied)
 	}
 }
 
 // Do runs an op on the table's buckets.
 func (t *Table[X]) Do(op *bucket.Op, items []bucket.Item) error {
-	var few [4]Ref
-	refs := t.LockAll(items, few[:0])
-	defer t.UnlockAll(refs)
-	if err := op.Apply(items); err != nil {
-		return err
-	}
-	for i := range items {
-		it := &items[i]
-		if it.Source = bucket.FromLocal; op.Kind == bucket.Peek {
-			continue
-		}
-		// As in Redis, a call that leaves a missing key full creates nothing.
-		if s := it.State; s.Rule == nil || s.Rule.Own || s.Balance != s.Rule.Cap || t.Get(refs[i], it.Key) != nil {
-			t.Put(refs[i], it.Key, s).Used(!it.Denied)
+	var few [4]*Entry[X]
+	entries := t.LockAll(items, few[:0])
+	err := op.Apply(items)
+	for i, e := range entries {
+		items[i].Source = bucket.FromLocal
+		if err == nil && op.Kind != bucket.Peek {
+			e.Store(&items[i].State, items[i].Denied)
 		}
 	}
-	return nil
+	t.UnlockAll(entries)
+	return err
 }
 
-// Range calls visit for every entry, with its key locked, and calls between with no lock held
-// after each part of the table.
-func (t *Table[X]) Range(visit func(key string, e *Entry[X]), between func()) {
+// All yields every entry, not locked. Entries added or removed meanwhile may or may not appear.
+func (t *Table[X]) All(yield func(*Entry[X]) bool) {
+	var entries []*Entry[X]
 	for i := range t.shards {
-		s := &t.shards[i]
-		s.mu.Lock()
-		for j, hash := range s.hashes {
-			if hash != 0 {
-				visit(s.entries[j].key, &s.entries[j])
+		entries = t.shards[i].appendTo(entries[:0])
+		for _, e := range entries {
+			if !yield(e) {
+				return
 			}
 		}
-		s.mu.Unlock()
-		between()
+	}
+}
+
+// Visit calls f with an entry from All locked, unless it has left the table. f must leave it a state.
+func (e *Entry[X]) Visit(f func()) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.counted && !e.removed {
+		f()
 	}
 }

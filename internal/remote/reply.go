@@ -3,15 +3,15 @@ package remote
 import (
 	"errors"
 	"fmt"
-	"strconv"
 	"strings"
 
 	"github.com/tokenbucket/tokenbucket/internal/bucket"
 )
 
 const (
-	headerSize = 11 // Redis's time and the size of the fleet
-	stateSize  = 32
+	headerSize = 11   // Redis's time and the size of the fleet
+	shortSize  = 25   // of a stored value without Due
+	noteSize   = 4    // before a note's field and value
 	tolerance  = 1000 // how far the script lets a time stray from Redis's clock
 )
 
@@ -20,11 +20,12 @@ var (
 	errReply   = errors.New("malformed reply from the script")
 )
 
-func versionError(version string) error {
-	if version == "" || version == "1" {
+// unreadable explains a key that the script refused, by the first byte of its field.
+func unreadable(field string) error {
+	if field == "" || field[0] <= bucket.FormatVersion || field[0] >= ' ' {
 		return errDamaged
 	}
-	return fmt.Errorf("tokenbucket: the key holds a bucket in format version %s, which this release cannot read, and was left as it is", version)
+	return fmt.Errorf("tokenbucket: the key holds a bucket in format version %d, which this release cannot read, and was left as it is", field[0])
 }
 
 // getInt reads a little-endian signed integer.
@@ -36,17 +37,16 @@ func getInt(s string) int64 {
 	return v
 }
 
-// decodeState reads the script's STATE format. An expiry of 0 stands for a missing key.
+// decodeState reads a stored value. An expiry of 0 stands for a missing key.
 func decodeState(value string, rule *bucket.Rule) bucket.State {
-	if value[27:stateSize] == "\x00\x00\x00\x00\x00" {
+	if value[20:shortSize] == "\x00\x00\x00\x00\x00" {
 		return bucket.State{}
 	}
-	return bucket.State{
-		Rule:    rule,
-		Balance: bucket.Amount{Whole: getInt(value[:6]), Part: getInt(value[6:13])},
-		Stamp:   getInt(value[13:20]),
-		Due:     getInt(value[20:27]),
+	s := bucket.State{Rule: rule, Balance: bucket.Amount{Whole: getInt(value[:6]), Part: getInt(value[6:13])}, Stamp: getInt(value[13:20])}
+	if s.Due = s.Stamp; len(value) > shortSize {
+		s.Due = getInt(value[shortSize:])
 	}
+	return s
 }
 
 // load reads the buckets as they were before the script ran, and returns Redis's time.
@@ -57,24 +57,27 @@ func (p *plan) load(reply string) (int64, error) {
 	time, members, rest := getInt(reply[:7]), getInt(reply[7:headerSize]), reply[headerSize:]
 	for _, k := range p.wire {
 		if key := &p.keys[k]; key.rule != nil {
-			if len(rest) < stateSize {
+			if len(rest) < shortSize {
 				return 0, errReply
 			}
-			key.state, rest = decodeState(rest, key.rule), rest[stateSize:]
+			key.state, rest = decodeState(rest[:shortSize], key.rule), rest[shortSize:]
 		}
 	}
-	// Then a line for each key that is under another rule ("3=rule") or unreadable ("3!version").
-	for note := range strings.Lines(rest) {
-		at := strings.IndexAny(note, "=!")
-		number, err := strconv.Atoi(note[:max(at, 0)])
-		if err != nil || number < 1 || number > len(p.wire) {
+	// Then a note for each key that is under another rule, has a long value, or has no readable one.
+	for len(rest) >= noteSize {
+		number, fieldEnd := int(getInt(rest[:2])), noteSize+int(rest[2])
+		end := fieldEnd + int(rest[3])
+		if number < 1 || number > len(p.wire) || end > len(rest) {
 			return 0, errReply
 		}
-		key, text := &p.keys[p.wire[number-1]], strings.TrimSpace(note[at+1:])
-		if note[at] == '!' {
-			key.err = versionError(text)
-		} else if key.state.Rule, err = bucket.ParseRule(text); err != nil {
-			return 0, errReply
+		key, field, value := &p.keys[p.wire[number-1]], rest[noteSize:fieldEnd], rest[fieldEnd:end]
+		switch rest = rest[end:]; {
+		case value == "":
+			key.err = unreadable(field)
+		case field == key.rule.Name:
+			key.state = decodeState(value, key.rule)
+		default:
+			key.state = decodeState(value, bucket.ParseRule(strings.Clone(field)))
 		}
 	}
 	if members > 0 {

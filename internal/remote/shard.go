@@ -14,8 +14,8 @@ import (
 
 const (
 	maxBatchItems = 512 // keeps one script call to about a millisecond of Redis's time
-	minWindow     = 2
 	maxWindow     = 16
+	foldFactor    = 8
 	maxStuck      = 64 // workers still waiting on a batch that has timed out
 	// rttPerBatch is how much round trip justifies one more batch in flight. On a short round
 	// trip, few large batches are fastest; on a long one, queueing behind a batch costs too much.
@@ -40,6 +40,7 @@ type Shard struct {
 	idle     int
 	stuck    int
 	rtt      time.Duration // close to the shortest seen
+	folded   bool          // the last large batch had many calls for each key
 	watchdog *time.Timer   // runs while there are batches or idle workers
 }
 
@@ -84,9 +85,19 @@ func (s *Shard) openBatch() {
 	s.summon()
 }
 
+// window returns how many batches may be in flight. A second one keeps Redis busy while Go handles
+// the first, unless the calls are on so few keys that Redis has little to do.
+func (s *Shard) window() int {
+	least := 2
+	if s.folded {
+		least = 1
+	}
+	return min(max(int(s.rtt/rttPerBatch), least), maxWindow)
+}
+
 // summon sets a worker going if the window has room.
 func (s *Shard) summon() {
-	if window := min(max(int(s.rtt/rttPerBatch), minWindow), maxWindow); s.busy >= window || s.stuck >= maxStuck {
+	if s.busy >= s.window() || s.stuck >= maxStuck {
 		return
 	}
 	s.busy++
@@ -106,13 +117,13 @@ func (s *Shard) work() {
 		start := s.store.uptime()
 		t.send(s, b)
 		rtt := s.store.uptime() - start
-		if !s.land(b, rtt) {
+		if !s.land(b, rtt, t.keys()) {
 			return
 		}
 		t.deliver(s, rtt)
-		crowd := len(b.calls) > 1
+		yield := len(b.calls) > 1 && len(b.calls) < foldFactor*t.keys()
 		s.recycle(b)
-		if crowd {
+		if yield {
 			// The callers just woken are likely to call again: let them fill the next batch.
 			runtime.Gosched()
 		}
@@ -123,7 +134,7 @@ func (s *Shard) work() {
 func (s *Shard) take() *batch {
 	for {
 		s.mu.Lock()
-		if len(s.queue) > 0 {
+		if len(s.queue) > 0 && s.busy <= s.window() {
 			b := s.queue[0]
 			s.queue, s.flying = slices.Delete(s.queue, 0, 1), append(s.flying, b)
 			s.mu.Unlock()
@@ -142,7 +153,7 @@ func (s *Shard) take() *batch {
 }
 
 // land reports whether a batch came back in time.
-func (s *Shard) land(b *batch, rtt time.Duration) bool {
+func (s *Shard) land(b *batch, rtt time.Duration, keys int) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if b.expired {
@@ -152,6 +163,9 @@ func (s *Shard) land(b *batch, rtt time.Duration) bool {
 		return false
 	}
 	s.flying = slices.DeleteFunc(s.flying, func(f *batch) bool { return f == b })
+	if len(b.calls) >= 4*foldFactor {
+		s.folded = len(b.calls) >= foldFactor*keys
+	}
 	// Only small batches measure the network. The estimate creeps up in case the route has changed.
 	if s.rtt == 0 || rtt < s.rtt {
 		s.rtt = rtt

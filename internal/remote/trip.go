@@ -96,6 +96,14 @@ func (t *trip) send(s *Shard, b *batch) {
 	t.landed = s.store.Clock.Now()
 }
 
+// keys returns how many keys were sent.
+func (t *trip) keys() (n int) {
+	for _, p := range t.plans {
+		n += len(p.keys)
+	}
+	return n
+}
+
 func (t *trip) newPlan(s *Shard) *plan {
 	t.plans = slices.Grow(t.plans, 1)[:len(t.plans)+1]
 	p := &t.plans[len(t.plans)-1]

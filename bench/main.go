@@ -1,0 +1,79 @@
+// Command bench measures tokenbucket and its peers in one process, on Redis servers that it starts
+// on loopback, and prints Markdown. docs/performance.md explains the method.
+package main
+
+import (
+	"bytes"
+	"flag"
+	"log/slog"
+	"os"
+	"regexp"
+	"runtime"
+	"runtime/pprof"
+	"slices"
+	"time"
+
+	"github.com/redis/go-redis/v9/logging"
+)
+
+func main() {
+	only := flag.String("only", "", "run only the work whose name matches this `regexp`; the last is Memory")
+	who := flag.String("who", "", "run only tokenbucket and the peers whose name matches this `regexp`")
+	rounds := flag.Int("rounds", 5, "runs of each contestant")
+	length := flag.Duration("time", time.Second, "length of a run")
+	chart := flag.String("chart", "", "draw the ratios in this SVG `file`")
+	profile := flag.String("cpuprofile", "", "write a CPU profile to this `file`")
+	soak := flag.Duration("soak", 0, "instead, use ever-new keys for this long and print the memory")
+	proxy := flag.String("proxy", "", "used by the benchmark itself: delay requests to this loopback `address`")
+	flag.Parse()
+	if *proxy != "" {
+		serveProxy(*proxy)
+		return
+	}
+	logging.Disable()
+	slog.SetDefault(slog.New(slog.DiscardHandler))
+	wanted, peer := must(regexp.Compile(*only)), must(regexp.Compile(*who))
+	out, r := os.Stdout, newRig()
+	defer r.close()
+	if *profile != "" {
+		check(pprof.StartCPUProfile(must(os.Create(*profile))))
+		defer pprof.StopCPUProfile()
+	}
+	if *soak > 0 {
+		r.soak(out, *soak)
+		return
+	}
+
+	printf(out, "%s, %d cores, Redis %s, medians of %d runs of %v\n\n", runtime.Version(), runtime.NumCPU(), infoText(r.single, "redis_version"), *rounds, *length)
+	var results []result
+	for _, s := range scenarios() {
+		if wanted.MatchString(s.name) {
+			peers := slices.DeleteFunc(slices.Clone(s.contestants[1:]), func(c contestant) bool { return !peer.MatchString(c.name) })
+			s.contestants = versus(s.contestants[0], peers)
+			results = append(results, result{s, r.run(s, max(*rounds, 1), *length)})
+			results[len(results)-1].printDetail(out)
+		}
+	}
+	results = slices.DeleteFunc(results, func(r result) bool { return len(r.medians) < 2 })
+	printSummary(out, results)
+	if wanted.MatchString("Memory") {
+		r.memoryPerKey(out)
+	}
+	if *chart != "" {
+		var svg bytes.Buffer
+		drawChart(&svg, results)
+		check(os.WriteFile(*chart, svg.Bytes(), 0o600))
+	}
+}
+
+// check panics, so that deferred calls stop the servers.
+func check(err error) {
+	if err != nil {
+		panic(err)
+	}
+}
+
+func must[T any](v T, err error) T {
+	check(err)
+	return v
+}

@@ -1,0 +1,77 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"runtime"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+func heap() float64 {
+	runtime.GC()
+	var m runtime.MemStats
+	runtime.ReadMemStats(&m)
+	return float64(m.HeapAlloc)
+}
+
+// memoryPerKey prints what a used bucket costs, in Redis with its key and in process without it.
+func (r *rig) memoryPerKey(w io.Writer) {
+	q, nodes := quota{100, 36 * time.Second}, r.nodes(loopback)
+	printf(w, "| Memory for each key | Keys | Bytes |\n|---|--:|--:|\n")
+	each := func(where string, n int, used func() float64, less int, cs ...contestant) {
+		keys := scenario{keys: n}.workload().keys
+		for _, c := range cs {
+			flush(nodes)
+			client := r.client(loopback, 64)
+			d, closeIt := c.open(client, q)
+			before := used()
+			useEach(d, keys)
+			printf(w, "| %s: %s | %d | %.0f |\n", where, c.name, n, (used()-before)/float64(n)-float64(less))
+			runtime.KeepAlive(d)
+			closeIt()
+			check(client.Close())
+		}
+		runtime.KeepAlive(keys)
+	}
+	each("Redis", 200_000, func() float64 { return info(nodes, "used_memory") - info(nodes, "mem_clients_normal") }, 0, shared, redisRate, ululeLimiter)
+	for _, n := range []int{10_000, 1_000_000} {
+		each("Process", n, heap, len(keyName(0)), local) // it keeps a copy of the key, and the peers keep the caller's
+		each("Process", n, heap, 0, sethvargo, throttledMemory, timeRateMap)
+	}
+}
+
+// soak gives a shared and a local limiter a new key on every call, and prints the memory as it goes.
+func (r *rig) soak(w io.Writer, length time.Duration) {
+	nodes, client := r.nodes(loopback), r.client(loopback, 64)
+	var calls atomic.Int64
+	var wg sync.WaitGroup
+	ctx, stop := context.WithCancel(context.Background())
+	// The shared buckets expire. The local ones outlast the run, so only the bound on keys holds them down.
+	for c, q := range map[*contestant]quota{&shared: {100, time.Second}, &local: {100, time.Hour}} {
+		d, closeIt := c.open(client, q)
+		defer closeIt()
+		for range 64 {
+			wg.Go(func() {
+				for ctx.Err() == nil {
+					_, _ = d(ctx, "user:"+strconv.FormatInt(calls.Add(1), 10)) // only the memory matters
+					runtime.Gosched()
+				}
+			})
+		}
+	}
+	printf(w, "| Time | New keys so far | Live heap, MB | Redis, MB |\n|--:|--:|--:|--:|\n")
+	start := time.Now()
+	for i := range 5 {
+		at := length * time.Duration(i+1) / 5
+		time.Sleep(at - time.Since(start))
+		printf(w, "| %v | %d | %.0f | %.0f |\n", at, calls.Load(), heap()/1e6, info(nodes, "used_memory")/1e6)
+	}
+	stop()
+	wg.Wait()
+}
+
+func printf(w io.Writer, format string, args ...any) { must(fmt.Fprintf(w, format, args...)) }
