@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -94,11 +93,9 @@ type backend struct {
 var (
 	onLocal     = backend{name: "local"}
 	onMiniredis = backend{name: "miniredis", slow: true, connect: func(e *env) func() redis.UniversalClient {
-		e.mini = miniredis.NewMiniRedis()
+		e.mini = miniredis.RunT(e)
 		e.mini.ClockTTL(true)
-		e.Cleanup(e.mini.Close)
-		dial := func(context.Context, string, string) (net.Conn, error) { return e.mini.Dial() }
-		return func() redis.UniversalClient { return redis.NewClient(&redis.Options{Dialer: dial}) }
+		return clientsOf(e.mini.Addr())
 	}}
 	onRedis = backend{name: "redis", connect: func(e *env) func() redis.UniversalClient {
 		return clientsOf(sharedRedis(e.T).Addr)
@@ -144,6 +141,11 @@ func open(t *testing.T, b backend) *env {
 		e.admin = e.client()
 	}
 	return e
+}
+
+// openOn is open for servers of the test's own.
+func openOn(t *testing.T, newClient func() redis.UniversalClient) *env {
+	return open(t, backend{connect: func(*env) func() redis.UniversalClient { return newClient }})
 }
 
 func on(t *testing.T, backends []backend, test func(e *env)) {

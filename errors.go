@@ -14,7 +14,7 @@ var (
 	ErrTimeRegression = bucket.ErrTimeRegression
 	// ErrExceedsCapacity is a wait for more tokens than the bucket can hold.
 	ErrExceedsCapacity = errors.New("tokenbucket: cost exceeds the capacity")
-	// ErrUnavailable means that Redis failed, under [FailClosed] or in a Reset.
+	// ErrUnavailable means that Redis failed, under [FailClosed] or in Reset or Inspect.
 	ErrUnavailable = bucket.ErrUnavailable
 	// ErrClosed is a call after Close, or a wait that Close ended.
 	ErrClosed = bucket.ErrClosed

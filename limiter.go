@@ -121,14 +121,33 @@ func (l *Limiter) Pause(ctx context.Context, key string, limit Limit, d time.Dur
 	return l.doNow(ctx, &bucket.Op{Kind: bucket.Adjust}, items[:])
 }
 
+// Inspect is Peek for a caller that does not know the limit. It also returns the one that the
+// bucket is under, perhaps in another form: 60/min for 1/s capacity 60. For a key that has no
+// bucket both are zero. A bucket on the caller's timeline is shown as of its last call.
+func (l *Limiter) Inspect(ctx context.Context, key string) (limit Limit, r Result, err error) {
+	op := bucket.Op{Kind: bucket.Peek, AsIs: true, Now: l.clock.Now()}
+	it, err := l.withoutLimit(ctx, &op, key)
+	if err == nil && it.State.Rule != nil {
+		limit = Limit(it.State.Rule.Nominal())
+		r.set(&op, it)
+	}
+	return limit, r, err
+}
+
 // Reset makes the bucket full and forgets its limit and timeline. It needs Redis: in an outage
 // it returns [ErrUnavailable]. A key that holds something other than a bucket is left alone.
 func (l *Limiter) Reset(ctx context.Context, key string) error {
-	var items [1]bucket.Item
-	if err := l.prepare(&items[0], key, PerSecond(1), 0, false); err != nil { // any limit will do
-		return err
+	_, err := l.withoutLimit(ctx, &bucket.Op{Kind: bucket.Reset}, key)
+	return err
+}
+
+// withoutLimit runs an op for which any limit will do.
+func (l *Limiter) withoutLimit(ctx context.Context, op *bucket.Op, key string) (*bucket.Item, error) {
+	items := make([]bucket.Item, 1)
+	if err := l.prepare(&items[0], key, PerSecond(1), 1, false); err != nil {
+		return nil, err
 	}
-	return l.do(ctx, &bucket.Op{Kind: bucket.Reset}, items[:])
+	return &items[0], l.do(ctx, op, items)
 }
 
 // Close releases waiters with [ErrClosed], returns leases, tries to charge Redis for any outage

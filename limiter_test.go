@@ -294,6 +294,25 @@ func TestPeekChangesNothing(t *testing.T) {
 	})
 }
 
+func TestInspect(t *testing.T) {
+	on(t, everyBackend, func(e *env) {
+		l := e.plain()
+		for _, text := range []string{"100/min", "1/s", "5/15m", "10/s capacity 20", "1000/day capacity 10", "1/7d", "7/13s capacity 2.5"} {
+			lim := must(tb.ParseLimit(text))
+			must(l.AllowAt(ctx, text, lim, 1, time.Hour))
+			got, r, err := l.Inspect(ctx, text)
+			noError(e, err)
+			equal(e, "limit", got, lim)
+			equal(e, "tokens", r.Tokens, lim.Capacity-1)
+		}
+		must(l.AllowN(ctx, "shared", tb.PerDay(5), 5))
+		got, r, err := l.Inspect(ctx, "shared")
+		equal(e, "a drained key", err == nil && got == tb.PerDay(5) && !r.Allowed && r.ResetAfter > 23*time.Hour, true)
+		got, r, err = l.Inspect(ctx, "missing")
+		equal(e, "a missing key", err == nil && got == tb.Limit{} && r == tb.Result{}, true)
+	})
+}
+
 func TestEveryKeyHasItsOwnBucket(t *testing.T) {
 	keys := []string{"a{b}", "c{b}", "{}", "}{", "a:b", "a", "ключ", "a\x00b", "a\x00", " ", "\xff\r\n", strings.Repeat("k", 4096)}
 	on(t, everyBackend, func(e *env) {

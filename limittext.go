@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math/big"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -19,25 +20,25 @@ const (
 
 var (
 	limitSyntax = regexp.MustCompile(`^(` + number + `) ?(?:r|reqs?|requests?|calls?|tokens?)? ?(?:/|per |every ) ?(.*?)` +
-		`(?:(?: ?[,;] ?| )(?:capacity|burst) ?[=:]? ?(.*))?$`)
+		`(?:(?: ?[,;] ?| )(capacity|burst) ?[=:]? ?(.*))?$`)
 	numberSyntax = regexp.MustCompile(`^` + number + `$`)
 	periodTerm   = regexp.MustCompile(`^ ?(\d+\.?\d*|\.\d+)? ?(\pL+)`)
 	digitGroups  = regexp.MustCompile(`\d[,'_ ]\d`)
 )
 
-// units are the spellings of each unit. String uses the first alone and the second after a number.
+// units are in the order in which String tries them. It writes "5/min" but "5/15m".
 var units = []struct {
-	length time.Duration
-	names  string
+	length               time.Duration
+	alone, short, others string
 }{
-	{day, "day d days"},
-	{time.Hour, "h h hr hrs hour hours"},
-	{time.Minute, "min m mins minute minutes"},
-	{time.Second, "s s sec secs second seconds"},
-	{time.Millisecond, "ms ms millisecond milliseconds"},
-	{time.Microsecond, "us us µs μs microsecond microseconds"},
-	{time.Nanosecond, "ns ns nanosecond nanoseconds"},
-	{7 * day, "week w weeks"},
+	{day, "day", "d", "days"},
+	{time.Hour, "h", "h", "hr hrs hour hours"},
+	{time.Minute, "min", "m", "mins minute minutes"},
+	{time.Second, "s", "s", "sec secs second seconds"},
+	{time.Millisecond, "ms", "ms", "millisecond milliseconds"},
+	{time.Microsecond, "us", "us", "µs μs microsecond microseconds"},
+	{time.Nanosecond, "ns", "ns", "nanosecond nanoseconds"},
+	{7 * day, "week", "w", "weeks"},
 }
 
 // ParseLimit reads a limit such as "100/min", "100 per minute", "100r/m", "0.5/s", "5/15m" or
@@ -74,11 +75,11 @@ func parseLimit(s string) (Limit, error) {
 	// The syntax is already checked, and a number out of range becomes one that Validate refuses.
 	rate, _ := strconv.ParseFloat(m[1], 64)
 	l := per(rate, period)
-	if !strings.HasSuffix(s, m[2]) || m[3] != "" {
-		if !numberSyntax.MatchString(m[3]) {
-			return Limit{}, fmt.Errorf("the capacity %q is not a number", m[3])
+	if m[3] != "" {
+		if !numberSyntax.MatchString(m[4]) {
+			return Limit{}, fmt.Errorf("the capacity %q is not a number", m[4])
 		}
-		l.Capacity, _ = strconv.ParseFloat(m[3], 64)
+		l.Capacity, _ = strconv.ParseFloat(m[4], 64)
 	}
 	return l, nil
 }
@@ -110,7 +111,7 @@ func parsePeriod(s string) (time.Duration, error) {
 
 func unitLength(name string) (time.Duration, bool) {
 	for _, u := range units {
-		if strings.Contains(" "+u.names+" ", " "+name+" ") {
+		if name == u.alone || name == u.short || slices.Contains(strings.Fields(u.others), name) {
 			return u.length, true
 		}
 	}
@@ -121,11 +122,12 @@ func unitLength(name string) (time.Duration, bool) {
 func (l Limit) String() string {
 	s := formatNumber(l.Rate) + "/"
 	for _, u := range units {
-		if names := strings.Fields(u.names); l.Per == u.length {
-			s += names[0]
+		if l.Per == u.length {
+			s += u.alone
 			break
-		} else if l.Per%u.length == 0 {
-			s += strconv.FormatInt(int64(l.Per/u.length), 10) + names[1]
+		}
+		if l.Per%u.length == 0 {
+			s += strconv.FormatInt(int64(l.Per/u.length), 10) + u.short
 			break
 		}
 	}

@@ -112,7 +112,7 @@ type Event struct {
 }
 
 // WithObserver has observe called after each decision, once for each key, on the caller's
-// goroutine. Peek, Reset, Pause, Settle, Cancel and calls with bad arguments are not decisions.
+// goroutine. Peek, Inspect, Reset, Pause, Settle, Cancel and calls with bad arguments are not decisions.
 func WithObserver(observe func(context.Context, Event)) Option {
 	return option(observe != nil, "observer must not be nil", func(s *settings.Settings) {
 		s.Observe = func(ctx context.Context, op bucket.Op, it bucket.Item, err error) {

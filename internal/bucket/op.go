@@ -21,6 +21,7 @@ type Op struct {
 	Kind    Kind
 	Strict  bool // refuse a late call
 	Fade    bool // for Cancel: the tokens were usable, so what has been earned back is not returned again
+	AsIs    bool // for Peek: use the rule that the bucket is under, and leave a missing key missing
 	Granted bool // set by Apply
 	Now     int64
 	MaxWait int64
@@ -88,6 +89,15 @@ func (op *Op) Plain(items []Item) bool {
 // Apply runs op on the items' states. After an error the states are unchanged.
 // script.lua makes the same changes in Redis.
 func (op *Op) Apply(items []Item) error {
+	if op.AsIs {
+		it := &items[0]
+		if it.State.Rule == nil {
+			return nil
+		}
+		if it.Rule = it.State.Rule; it.Rule.Own {
+			op.Now = it.State.Stamp
+		}
+	}
 	for i := range items {
 		if it := &items[i]; op.Kind != Reset {
 			if err := it.State.Check(it.Rule, op.Now, op.Strict); err != nil {

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"math"
 	"math/big"
+	"slices"
 	"sync/atomic"
 	"time"
 )
@@ -72,6 +73,29 @@ func ParseRule(name string) *Rule {
 		*field, rest = int64(v), rest[max(n, 0):]
 	}
 	return r
+}
+
+// Nominal returns a limit that decides as the rule does, with the period that a person would likely choose.
+func (r *Rule) Nominal() Limit {
+	const day = 24 * time.Hour
+	perSecond := new(big.Rat).Mul(big.NewRat(r.Gain, r.Unit), big.NewRat(1e6, 1))
+	seconds := min(perSecond.Denom().Int64(), int64(year/time.Second))
+	rate, _ := perSecond.Mul(perSecond, big.NewRat(seconds, 1)).Float64()
+	l := Limit{Capacity: r.Float(r.Cap), Rate: rate, Per: time.Duration(seconds) * time.Second}
+	fill := Duration(r.Until(Amount{}, r.Cap))
+	periods := []time.Duration{time.Second, time.Minute, time.Hour, day}
+	if slices.Contains(periods, fill) {
+		periods = []time.Duration{fill}
+	} else if fill%time.Minute == 0 && fill > 0 {
+		periods = slices.Insert(periods, 2, fill)
+	}
+	for _, per := range periods {
+		if n := r.Earned(per.Microseconds()); n.Part == 0 && n.Whole < huge {
+			l.Rate, l.Per = float64(n.Whole), per
+			break
+		}
+	}
+	return l
 }
 
 // Same reports whether two rules decide alike.

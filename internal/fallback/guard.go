@@ -32,7 +32,7 @@ type Guard struct {
 	end       context.CancelFunc
 	unsettled chan struct{} // signalled when there may be something to tell Redis
 	hurry     chan struct{} // cuts one pause short
-	settling  sync.Mutex
+	settling  chan struct{} // a lock, held across round trips; a mutex would stall testing/synctest
 
 	mu      sync.Mutex // orders starting a task with Close
 	running sync.WaitGroup
@@ -45,6 +45,7 @@ func New(client redis.UniversalClient, script string, s settings.Settings, c *cl
 		clock:     c,
 		table:     memory.New[*ledger](s.MaxKeys, c),
 		unsettled: make(chan struct{}, 1),
+		settling:  make(chan struct{}, 1),
 		hurry:     make(chan struct{}),
 	}
 	g.life, g.end = context.WithCancel(context.Background())
@@ -96,7 +97,7 @@ func (g *Guard) InFallback() bool { return g.outages.Load() > 0 }
 // Keys returns the number of keys held in memory.
 func (g *Guard) Keys() int { return g.table.Len() }
 
-// Do runs an op. Redis's failure is an error only under the Closed policy, and for Reset.
+// Do runs an op. Redis's failure is an error only under the Closed policy, and for Reset and AsIs.
 func (g *Guard) Do(ctx context.Context, op *bucket.Op, items []bucket.Item) error {
 	if len(items) > 1 {
 		if groups := g.split(op, items, false); len(groups) > 1 {
@@ -145,7 +146,7 @@ func (g *Guard) without(shard *remote.Shard, op *bucket.Op, items []bucket.Item,
 	switch {
 	case op.Kind == bucket.Cancel:
 		return nil // only Redis knows whether anybody came later
-	case op.Kind == bucket.Reset, op.Kind != bucket.Adjust && policy == settings.Closed:
+	case op.Kind == bucket.Reset, op.AsIs, op.Kind != bucket.Adjust && policy == settings.Closed:
 		return fmt.Errorf("%w: %v", bucket.ErrUnavailable, shard.Cause()) //nolint:errorlint // a socket's timeout must not pass for the caller's deadline
 	case op.Kind != bucket.Adjust && policy == settings.Open:
 		for i := range items {
@@ -163,7 +164,7 @@ func (g *Guard) without(shard *remote.Shard, op *bucket.Op, items []bucket.Item,
 // rejoining runs an op while Redis may not yet know what the fleet spent in the outage. Trusting
 // it would hand out those tokens again, so a call has to pass this instance's share as well.
 func (g *Guard) rejoining(ctx context.Context, shard *remote.Shard, op *bucket.Op, items []bucket.Item) error {
-	if op.Kind > bucket.Peek || g.settings.Policy > settings.Local {
+	if op.Kind > bucket.Peek || op.AsIs || g.settings.Policy > settings.Local {
 		return shard.Do(ctx, op, items)
 	}
 	if g.anyLedger(items, func(l *ledger) bool { return l.unsettled }) {

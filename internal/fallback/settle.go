@@ -41,8 +41,8 @@ func (g *Guard) settleWhenAsked() {
 
 // settle sends every unsettled ledger to its shard, unless that is Down.
 func (g *Guard) settle() {
-	g.settling.Lock()
-	defer g.settling.Unlock()
+	g.settling <- struct{}{}
+	defer func() { <-g.settling }()
 	var bills []bill
 	for e := range g.table.All {
 		e.Visit(func() {

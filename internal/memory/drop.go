@@ -37,6 +37,7 @@ func (t *Table[X]) evict(s *shard[X], newcomer *bucket.State) bool {
 		}
 	}
 	consider(s.newest)
+	newestBusy := s.newest != nil && victim == nil
 	ss := s.load()
 	i := rand.IntN(len(ss)) //nolint:gosec // a sample need not be secret
 	for n := 0; n < len(ss) && most < 1 && (left > 0 || most < 0 && n < maxSearch); n, i = n+1, ss.next(i) {
@@ -45,9 +46,12 @@ func (t *Table[X]) evict(s *shard[X], newcomer *bucket.State) bool {
 	if victim == nil {
 		return false
 	}
+	defer victim.mu.Unlock()
+	if most < 0 && newestBusy { // a better victim is only a moment away
+		return false
+	}
 	_, hash := t.place(victim.Key())
 	s.remove(s.index(hash, victim))
-	victim.mu.Unlock()
 	return true
 }
 

@@ -19,6 +19,7 @@ type Call struct {
 	keys  []int32 // for each item, its place in the plan's keys
 	err   error
 	done  chan error
+	pool  *sync.Pool
 	fate  atomic.Uint32
 
 	firstItem [1]bucket.Item
@@ -32,15 +33,13 @@ const (
 	abandoned
 )
 
-var calls = sync.Pool{New: func() any {
-	c := &Call{done: make(chan error, 1)}
-	c.items, c.keys = c.firstItem[:0], c.firstKey[:0]
-	return c
-}}
-
 // Start queues an op. The items must be in one Group.
 func (s *Shard) Start(op *bucket.Op, items []bucket.Item) *Call {
-	c := calls.Get().(*Call)
+	c, _ := s.store.calls.Get().(*Call)
+	if c == nil {
+		c = &Call{pool: &s.store.calls, done: make(chan error, 1)}
+		c.items, c.keys = c.firstItem[:0], c.firstKey[:0]
+	}
 	c.op, c.items, c.err = *op, append(c.items[:0], items...), nil
 	c.fate.Store(pending)
 	s.enqueue(c)
@@ -72,7 +71,7 @@ func (c *Call) Wait(ctx context.Context, op *bucket.Op, items []bucket.Item) err
 	if err == nil {
 		op.Granted, op.Delay = c.op.Granted, c.op.Delay
 		copy(items, c.items)
-		calls.Put(c)
+		c.pool.Put(c)
 	}
 	return err
 }

@@ -14,6 +14,7 @@ import (
 
 const (
 	maxBatchItems = 512 // keeps one script call to about a millisecond of Redis's time
+	minSplit      = 32
 	maxWindow     = 16
 	foldFactor    = 8
 	maxStuck      = 64 // workers still waiting on a batch that has timed out
@@ -36,6 +37,8 @@ type Shard struct {
 	queue    []*batch // not yet taken by a worker; only the last can grow
 	flying   []*batch
 	spare    []*batch
+	items    int // in the queue and in flight
+	crowd    int // the most of those lately
 	busy     int // workers that count against the window
 	idle     int
 	stuck    int
@@ -63,7 +66,9 @@ func (s *Shard) enqueue(c *Call) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if len(s.queue) == 0 || s.queue[len(s.queue)-1].items >= maxBatchItems {
+	// Batches of one size keep Redis evenly busy.
+	s.items += len(c.items)
+	if len(s.queue) == 0 || s.queue[len(s.queue)-1].items >= min(max(max(s.items, s.crowd)/s.window(), minSplit), maxBatchItems) {
 		s.openBatch()
 	}
 	b := s.queue[len(s.queue)-1]
@@ -85,10 +90,10 @@ func (s *Shard) openBatch() {
 	s.summon()
 }
 
-// window returns how many batches may be in flight. A second one keeps Redis busy while Go handles
-// the first, unless the calls are on so few keys that Redis has little to do.
+// window returns how many batches may be in flight. Three keep Redis busy while Go handles the
+// others, unless the calls are on so few keys that Redis has little to do.
 func (s *Shard) window() int {
-	least := 2
+	least := 3
 	if s.folded {
 		least = 1
 	}
@@ -125,6 +130,8 @@ func (s *Shard) work() {
 		s.recycle(b)
 		if yield {
 			// The callers just woken are likely to call again: let them fill the next batch.
+			// The scheduler often returns from one yield before most of them have run.
+			runtime.Gosched()
 			runtime.Gosched()
 		}
 	}
@@ -163,7 +170,8 @@ func (s *Shard) land(b *batch, rtt time.Duration, keys int) bool {
 		return false
 	}
 	s.flying = slices.DeleteFunc(s.flying, func(f *batch) bool { return f == b })
-	if len(b.calls) >= 4*foldFactor {
+	s.crowd, s.items = max(s.items, s.crowd-s.crowd/8), s.items-b.items
+	if len(b.calls) >= minSplit {
 		s.folded = len(b.calls) >= foldFactor*keys
 	}
 	// Only small batches measure the network. The estimate creeps up in case the route has changed.
@@ -194,7 +202,7 @@ func (s *Shard) watch() {
 	var late []*batch
 	expire := func(b *batch) bool {
 		if b.expired = b.deadline <= now; b.expired {
-			late = append(late, b)
+			late, s.items = append(late, b), s.items-b.items
 		}
 		return b.expired
 	}

@@ -41,6 +41,7 @@ type Store struct {
 	sha    string
 	member string // this instance's name in the fleet
 	start  time.Time
+	calls  sync.Pool // not global, since a channel may not cross a testing/synctest bubble
 
 	home   *Shard                                  // takes the keys whose server is unknown: all of them, on a single server
 	locate func(key string) (*redis.Client, error) // nil unless the client is a Cluster or a Ring

@@ -1,0 +1,363 @@
+package tokenbucket_test
+
+// Outages on miniredis, in testing/synctest's fake time.
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net"
+	"runtime"
+	"strings"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/alicebob/miniredis/v2"
+	"github.com/redis/go-redis/v9"
+
+	tb "github.com/tokenbucket/tokenbucket"
+)
+
+// A bubble is an env with a network that can fail, in fake time.
+type bubble struct {
+	*env
+	*link
+}
+
+func inBubble(t *testing.T, test func(b bubble)) {
+	synctest.Test(t, func(t *testing.T) {
+		mini := miniredis.NewMiniRedis()
+		mini.ClockTTL(true)
+		t.Cleanup(func() {
+			mini.Close()
+			time.Sleep(time.Minute) // for go-redis's goroutines to end
+		})
+		network := &link{dial: func(string) (net.Conn, error) { return mini.Dial() }}
+		e := openOn(t, func() redis.UniversalClient {
+			return redis.NewClient(&redis.Options{Addr: "127.0.0.1:0", Dialer: network.Dial})
+		})
+		e.mini = mini
+		test(bubble{e, network})
+	})
+}
+
+// fleet returns n instances with default options, once they know of each other.
+func (b bubble) fleet(n int, opts ...tb.Option) (ls []*tb.Limiter) {
+	for range n {
+		ls = append(ls, b.plain(append([]tb.Option{tb.WithTimeout(250 * ms)}, opts...)...))
+	}
+	time.Sleep(1500 * ms)
+	return ls
+}
+
+// fail cuts the network and lets the instances notice.
+func (b bubble) fail(ls ...*tb.Limiter) {
+	b.cut()
+	together(len(ls), func(i int) {
+		for !ls[i].Stats().InFallback {
+			_, _ = ls[i].Peek(ctx, "other", tb.PerSecond(1))
+		}
+	})
+}
+
+// restore mends the network and requires every instance to be back within a second.
+func (b bubble) restore(ls ...*tb.Limiter) {
+	b.mend()
+	time.Sleep(sec)
+	for _, l := range ls {
+		equal(b, "InFallback a second after", l.Stats().InFallback, false)
+	}
+}
+
+// A history is what a busy fleet was admitted.
+type history struct {
+	mu      sync.Mutex
+	uses    []use
+	sources map[tb.Source]int
+}
+
+// busy has every instance call at intervals, from several goroutines, until the returned function is called.
+func busy(key string, lim tb.Limit, every time.Duration, ls ...*tb.Limiter) (stop func() *history) {
+	h, start := &history{sources: map[tb.Source]int{}}, time.Now()
+	running, cancel := context.WithCancel(ctx)
+	var wg sync.WaitGroup
+	for i, l := range ls {
+		wg.Go(func() {
+			for time.Sleep(every * time.Duration(i) / time.Duration(len(ls))); running.Err() == nil; time.Sleep(every) {
+				r := must(l.Allow(ctx, key, lim))
+				h.mu.Lock()
+				if h.sources[r.Source]++; r.Allowed {
+					h.uses = append(h.uses, use{time.Since(start), 1})
+				}
+				h.mu.Unlock()
+			}
+		})
+	}
+	return func() *history {
+		cancel()
+		wg.Wait()
+		return h
+	}
+}
+
+func TestFleetHoldsItsLimitThroughAnOutage(t *testing.T) {
+	for name, begin := range map[string]func(bubble){
+		"refused": func(b bubble) { b.cut() },
+		"hung":    func(b bubble) { b.hung.Store(true) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			inBubble(t, func(b bubble) {
+				ls, lim := b.fleet(3), tb.PerSecond(10)
+				stop := busy("k", lim, 20*ms, ls...)
+				time.Sleep(100 * ms)
+				begin(b)
+				time.Sleep(10 * sec)
+				b.restore(ls...)
+				time.Sleep(sec)
+				h := stop()
+				between(b, "admitted in 12 s", len(h.uses), 122, 134)
+				between(b, "worst excess", excess(h.uses, lim), -10, 3)
+			})
+		})
+	}
+}
+
+func TestFlappingGivesNoBursts(t *testing.T) {
+	inBubble(t, func(b bubble) {
+		ls, lim := b.fleet(3), limit(30, 5, sec)
+		stop := busy("k", lim, 50*ms, ls...)
+		for i := range 20 {
+			time.Sleep(time.Duration(130+70*i) * ms)
+			b.mini.SetError("LOADING Redis is loading the dataset in memory")
+			time.Sleep(time.Duration(300+i%3*4000) * ms)
+			b.mini.SetError("")
+		}
+		h := stop()
+		between(b, "worst excess", excess(h.uses, lim), -30, 3)
+		between(b, "admitted in 98 s", len(h.uses), 470, 523)
+	})
+}
+
+func TestOutageIsChargedAfterwards(t *testing.T) {
+	inBubble(t, func(b bubble) {
+		ls, lim := b.fleet(3), tb.PerDay(900)
+		equal(b, "before", admitted(200, "k", lim, ls...), 600)
+		admitted(10, "skewed", lim, ls...)
+		admitted(20, "earned back", limit(30, 1, sec), ls[0])
+		b.fail(ls...)
+		equal(b, "in the outage", admitted(200, "k", lim, ls...), 300)
+		equal(b, "by one instance", admitted(400, "skewed", lim, ls[2]), 290)
+		between(b, "of the quick key", admitted(20, "earned back", limit(30, 1, sec), ls[0]), 3, 4)
+		time.Sleep(30 * sec)
+		b.restore(ls...)
+		equal(b, "afterwards", admitted(10, "k", lim, ls...), 0)
+		equal(b, "left of the skewed key", must(ls[0].Peek(ctx, "skewed", lim)).Remaining, 580)
+		equal(b, "left of the quick key", tokens(ls[1], "earned back", limit(30, 1, sec)), 30)
+	})
+}
+
+func TestDrainedKeyStaysDrainedThoughRedisLosesIt(t *testing.T) {
+	inBubble(t, func(b bubble) {
+		ls, lim := b.fleet(3), tb.PerDay(30)
+		admitted(11, "k", lim, ls...)
+		b.fail(ls...)
+		equal(b, "in the outage", admitted(5, "k", lim, ls...), 0)
+		b.mini.FlushAll()
+		b.restore(ls...)
+		equal(b, "afterwards", admitted(5, "k", lim, ls...), 0)
+	})
+}
+
+func TestTinyShareStillAdmits(t *testing.T) {
+	inBubble(t, func(b bubble) {
+		l, lim := b.fleet(1, tb.WithFleetSize(100))[0], tb.PerSecond(10)
+		b.fail(l)
+		stop := busy("k", lim, 100*ms, l)
+		time.Sleep(time.Minute - 5*sec)
+		equal(b, "admitted at a hundredth of the rate", len(stop().uses), 6)
+		equal(b, "a cost above the capacity", must(l.AllowN(ctx, "k", lim, 11)).RetryAfter, tb.Never)
+	})
+}
+
+func TestHungRedis(t *testing.T) {
+	inBubble(t, func(b bubble) {
+		l, lim := b.fleet(1, tb.WithTimeout(50*ms))[0], tb.PerSecond(1000)
+		b.hung.Store(true)
+		took := func(ctx context.Context, want error) time.Duration {
+			start := time.Now()
+			_, err := l.Allow(ctx, "k", lim)
+			isError(b, err, want)
+			return time.Since(start)
+		}
+		hurried, cancel := context.WithTimeout(ctx, 10*ms)
+		defer cancel()
+		equal(b, "a caller with a deadline", took(hurried, context.DeadlineExceeded), 10*ms)
+		equal(b, "the first call", took(ctx, nil), 50*ms)
+		equal(b, "the second call", took(ctx, nil), 50*ms)
+		equal(b, "later calls", took(ctx, nil), 0)
+
+		goroutines := runtime.NumGoroutine()
+		for range 60 {
+			together(100, func(int) { took(ctx, nil) })
+			time.Sleep(sec)
+		}
+		between(b, "goroutines added", runtime.NumGoroutine()-goroutines, -goroutines, 40)
+		b.restore(l)
+	})
+}
+
+func TestStartingInAnOutage(t *testing.T) {
+	inBubble(t, func(b bubble) {
+		b.cut()
+		l, lim := b.plain(tb.WithTimeout(50*ms), tb.WithFleetSize(4)), tb.PerDay(40)
+		equal(b, "first result", must(l.Allow(ctx, "k", lim)), tb.Result{
+			Allowed: true, Taken: 1, Remaining: 9, Tokens: 9, ResetAfter: day / 10, Source: tb.SourceFallback,
+		})
+		equal(b, "admitted", admitted(40, "k", lim, l), 9)
+		time.Sleep(time.Minute) // long enough for go-redis to slow its redialling
+		b.restore(l)
+		equal(b, "left in Redis", must(l.Peek(ctx, "k", lim)).Remaining, 30)
+	})
+}
+
+func TestPolicies(t *testing.T) {
+	for _, tc := range []struct {
+		policy         tb.Fallback
+		admitted, left int
+	}{{tb.FallbackShare, 8, 0}, {tb.FallbackLocal, 16, 0}, {tb.FailOpen, 40, 8}} {
+		inBubble(t, func(b bubble) {
+			ls, lim := b.fleet(2, tb.WithFallback(tc.policy)), tb.PerDay(10)
+			admitted(1, "k", lim, ls...)
+			tokens(ls[0], "k", lim)
+			b.fail(ls...)
+			equal(b, "admitted", admitted(20, "k", lim, ls...), tc.admitted)
+			equal(b, "Source", must(ls[0].Peek(ctx, "k", lim)).Source, tb.SourceFallback)
+			isError(b, ls[0].Reset(ctx, "k"), tb.ErrUnavailable)
+			b.restore(ls...)
+			between(b, "tokens afterwards", tokens(ls[0], "k", lim), float64(tc.left)-0.01, float64(tc.left)+0.01)
+		})
+	}
+	inBubble(t, func(b bubble) {
+		ls := append(b.fleet(1, tb.WithFallback(tb.FailClosed)), b.fleet(1)...)
+		equal(b, "FleetSize", ls[1].Stats().FleetSize, 1)
+		b.fail(ls...)
+		_, err := ls[0].Allow(ctx, "k", tb.PerDay(10))
+		isError(b, err, tb.ErrUnavailable)
+		b.restore(ls...)
+		equal(b, "admitted afterwards", admitted(20, "k", tb.PerDay(10), ls[0]), 10)
+	})
+}
+
+func TestRefusalsCauseFallbackAndAreLoggedOnce(t *testing.T) {
+	for _, refusal := range []string{
+		"READONLY You can't write against a read only replica.", "OOM command not allowed", "LOADING Redis is loading",
+		"BUSY Redis is busy running a script", "CLUSTERDOWN The cluster is down", "WRONGPASS invalid username-password pair",
+		"ERR unknown command 'evalsha', with args beginning with: 'secret'",
+	} {
+		inBubble(t, func(b bubble) {
+			var log strings.Builder
+			l := b.fleet(1, tb.WithLogger(slog.New(slog.NewTextHandler(&log, nil))))[0]
+			b.mini.SetError(refusal)
+			for range 30 {
+				equal(b, "Source", must(l.Allow(ctx, "secret", tb.PerSecond(5))).Source, tb.SourceFallback)
+				time.Sleep(100 * ms)
+			}
+			b.mini.SetError("")
+			b.restore(l)
+			noError(b, l.Close())
+			lines := strings.Split(strings.TrimSpace(log.String()), "\n")
+			if len(lines) != 2 || !strings.Contains(lines[0], refusal[:12]) || !strings.Contains(lines[1], "leaving") || strings.Contains(lines[0], "secret") {
+				b.Errorf("log:\n%s", log.String())
+			}
+		})
+	}
+}
+
+func TestFleetSizeIsLearned(t *testing.T) {
+	inBubble(t, func(b bubble) {
+		ls := b.fleet(3)
+		equal(b, "at first", ls[0].Stats().FleetSize, 3)
+		ls = append(ls, b.plain())
+		admitted(1, "k", tb.PerSecond(5), ls[3], ls[0])
+		equal(b, "as soon as another is in use", ls[0].Stats().FleetSize, 4)
+		noError(b, ls[3].Close())
+		time.Sleep(5 * sec)
+		equal(b, "after it has left", ls[0].Stats().FleetSize, 3)
+
+		b.fail(ls[:3]...)
+		time.Sleep(time.Hour)
+		b.mend()
+		for range 100 {
+			time.Sleep(50 * ms)
+			equal(b, "after every membership has lapsed", ls[0].Stats().FleetSize, 3)
+		}
+	})
+}
+
+func TestEveryVerbInFallback(t *testing.T) {
+	inBubble(t, func(b bubble) {
+		ls, lim := b.fleet(2), limit(20, 2, time.Hour)
+		l, req := ls[0], func(key string, n int64) tb.Request { return tb.Request{Key: key, Limit: lim, N: n} }
+		refund, debt := must(l.Reserve(ctx, 0, req("refund", 18))), must(l.Reserve(ctx, 0, req("debt", 5)))
+		b.fail(l)
+
+		noError(b, refund.Settle(ctx, 1))
+		noError(b, debt.Settle(ctx, 30))
+		equal(b, "in debt", admitted(1, "debt", lim, l), 0)
+		equal(b, "AllowUpTo", must(l.AllowUpTo(ctx, "up to", lim, 50)).Taken, 10)
+		equal(b, "AllowAll", must(l.AllowAll(ctx, req("all", 4), req("up to", 1))).Allowed(), false)
+		equal(b, "AllowAll", must(l.AllowAll(ctx, req("all", 4), req("cancel", 1))).Allowed(), true)
+		noError(b, must(l.Reserve(ctx, 0, req("cancel", 7))).Cancel(ctx))
+		noError(b, l.Pause(ctx, "paused", lim, 3*time.Hour))
+		start, quick := time.Now(), limit(2, 2, sec)
+		for range 3 {
+			noError(b, l.Wait(ctx, "wait", quick))
+		}
+		equal(b, "two waits at half the rate", time.Since(start), 2*sec)
+
+		b.restore(ls...)
+		for key, want := range map[string]float64{"refund": 19, "debt": -10, "up to": 10, "all": 16, "cancel": 19, "paused": -5} {
+			between(b, "tokens of "+key, tokens(ls[1], key, lim), want, want+0.01)
+		}
+	})
+}
+
+func TestUnansweredSettleIsNeitherLostNorDoubled(t *testing.T) {
+	for name, lose := range map[string]func(bubble){
+		"it never arrived": func(b bubble) { b.hung.Store(true) },
+		"it ran":           func(b bubble) { b.loseReply.Store(true) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			inBubble(t, func(b bubble) {
+				ls, lim := b.fleet(2), tb.PerDay(10)
+				r := must(ls[0].Reserve(ctx, 0, tb.Request{Key: "k", Limit: lim, N: 2}))
+				lose(b)
+				noError(b, r.Settle(ctx, 15))
+				time.Sleep(5 * sec)
+				b.restore(ls...)
+				between(b, "tokens", tokens(ls[1], "k", lim), -5, -4.99)
+			})
+		})
+	}
+}
+
+func TestCallsInFlightShareTheNextTrip(t *testing.T) {
+	inBubble(t, func(b bubble) {
+		l, calls, open := b.gated()
+		var wg sync.WaitGroup
+		for i := range 100 {
+			wg.Go(func() {
+				if r := must(l.Allow(ctx, fmt.Sprint(i%2), tb.PerSecond(50))); !r.Allowed {
+					b.Errorf("denied: %+v", r)
+				}
+			})
+			synctest.Wait()
+			equal(b, "trips begun", calls.Load(), int64(min(i+1, 3))) // with no timer
+		}
+		open()
+		wg.Wait()
+		between(b, "trips for 100 calls", calls.Load(), 4, 7)
+	})
+}
