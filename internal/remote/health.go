@@ -25,7 +25,10 @@ func (f *Failure) Error() string { return f.Cause.Error() }
 // Nothing has run.
 var ErrSplit = errors.New("tokenbucket: the keys cannot be used together now")
 
-var errTimeout = errors.New("no answer within the timeout")
+var (
+	errTimeout = errors.New("no answer within the timeout")
+	errUnsent  = errors.New("no working connection within the timeout")
+)
 
 // Phase is how far a shard is trusted. The shard itself goes Down; its user brings it back.
 type Phase uint32

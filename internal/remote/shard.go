@@ -224,7 +224,10 @@ func (s *Shard) watch() {
 	s.mu.Unlock()
 
 	for _, b := range late {
-		f := &Failure{Cause: errTimeout, MayHaveRun: !b.written.CompareAndSwap(unwritten, withheld)}
+		f := &Failure{Cause: errTimeout, MayHaveRun: true}
+		if b.written.CompareAndSwap(unwritten, withheld) {
+			f = &Failure{Cause: errUnsent}
+		}
 		s.store.Metrics.Errors.Add(1)
 		s.failed(f.Cause, b.calls[0].items[0].Key)
 		for _, c := range b.calls {

@@ -29,7 +29,7 @@ type payload struct {
 // MarshalBinary implements encoding.BinaryMarshaler.
 func (p *payload) MarshalBinary() ([]byte, error) {
 	if p.flag.CompareAndSwap(unwritten, written); p.flag.Load() == withheld {
-		return nil, errTimeout
+		return nil, errUnsent
 	}
 	return p.data, nil
 }

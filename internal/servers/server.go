@@ -54,6 +54,17 @@ func Await(check func() error) error {
 	}
 }
 
+// AwaitListener waits until a server accepts connections.
+func AwaitListener(addr string) error { return Await(func() error { return connect(addr) }) }
+
+func connect(addr string) error {
+	conn, err := net.Dial("tcp", addr)
+	if err != nil {
+		return err
+	}
+	return conn.Close()
+}
+
 // A Redis is one server process, without persistence unless its configuration asks for it.
 type Redis struct {
 	Addr, Port string
@@ -120,11 +131,7 @@ func (r *Redis) Restart() error {
 			return nil
 		default:
 		}
-		conn, err := net.Dial("tcp", r.Addr)
-		if err != nil {
-			return err
-		}
-		return conn.Close()
+		return connect(r.Addr)
 	})
 	return errors.Join(err, failed)
 }

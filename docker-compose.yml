@@ -1,0 +1,32 @@
+# docker compose up                  a Redis for development, on 127.0.0.1:6379
+# docker compose --profile api up    also three replicas of examples/api, on ports 8081 to 8083
+services:
+  redis:
+    image: redis:8-alpine
+    command: [redis-server, --save, ""]
+    ports:
+      - "127.0.0.1:6379:6379"
+    healthcheck:
+      test: [CMD, redis-cli, ping]
+      interval: 2s
+      timeout: 1s
+      retries: 15
+
+  api:
+    profiles: [api]
+    image: golang:1.26-alpine
+    working_dir: /src
+    command: [go, run, -buildvcs=false, ./examples/api, -listen, ":8080", -redis, "redis://redis:6379"]
+    volumes:
+      - .:/src:ro
+      - go-modules:/go/pkg/mod
+    ports:
+      - "127.0.0.1:8081-8083:8080"
+    deploy:
+      replicas: 3
+    depends_on:
+      redis:
+        condition: service_healthy
+
+volumes:
+  go-modules:

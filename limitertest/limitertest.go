@@ -1,0 +1,133 @@
+// Package limitertest gives a test real limiters on an in-memory Redis, in time that the test moves.
+package limitertest
+
+import (
+	"context"
+	"log/slog"
+	"net"
+	"runtime"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/alicebob/miniredis/v2"
+	"github.com/redis/go-redis/v9"
+
+	"github.com/tokenbucket/tokenbucket"
+	"github.com/tokenbucket/tokenbucket/internal/clock"
+	"github.com/tokenbucket/tokenbucket/internal/settings"
+)
+
+// patience bounds, in real time, what should take no time at all.
+const patience = time.Minute
+
+var epoch = time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)
+
+// An Env is one Redis and the instances on it. It embeds the first instance. Its methods are safe
+// for concurrent use, but those that can fail the test belong on the test's goroutine.
+type Env struct {
+	*tokenbucket.Limiter
+
+	t     testing.TB
+	opts  []tokenbucket.Option
+	redis *miniredis.Miniredis
+	clock clock.Manual
+
+	mu        sync.Mutex
+	stopped   bool
+	instances []*tokenbucket.Limiter
+	catchUps  []func()
+}
+
+// New returns an Env with one instance, and has the test clean it up. Time stands still until
+// [Env.Advance]. The options apply to every instance, and logs go to the test's output.
+func New(t testing.TB, opts ...tokenbucket.Option) *Env {
+	t.Helper()
+	e := &Env{t: t, opts: opts, redis: miniredis.NewMiniRedis()}
+	e.redis.SetTime(epoch)
+	e.redis.ClockTTL(true)
+	t.Cleanup(e.redis.Close)
+	e.Limiter = e.AddInstance()
+	return e
+}
+
+// AddInstance returns another limiter on the same Redis, with further options. Unless Redis is
+// stopped, every instance knows the new size of the fleet when it returns.
+func (e *Env) AddInstance(opts ...tokenbucket.Option) *tokenbucket.Limiter {
+	e.t.Helper()
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	client := redis.NewClient(&redis.Options{
+		Addr:   "127.0.0.1:0", // never dialled
+		Dialer: func(context.Context, string, string) (net.Conn, error) { return e.redis.Dial() },
+	})
+	e.t.Cleanup(func() { _ = client.Close() })
+	fake := func(s *settings.Settings) error {
+		s.Fake, s.Timeout, s.Logger = &e.clock, patience, slog.New(slog.NewTextHandler(e.t.Output(), nil))
+		s.OnStart = func(catchUp func()) { e.catchUps = append([]func(){catchUp}, e.catchUps...) }
+		return nil
+	}
+	l, err := tokenbucket.New(client, append(append([]tokenbucket.Option{fake}, e.opts...), opts...)...)
+	if err != nil {
+		e.t.Fatal(err)
+	}
+	e.t.Cleanup(func() { _ = l.Close() })
+	e.instances = append(e.instances, l)
+	e.catchUp()
+	return l
+}
+
+// catchUp has each instance, the newest first, do now what it would do within a second.
+func (e *Env) catchUp() {
+	if !e.stopped {
+		for _, f := range e.catchUps {
+			f()
+		}
+	}
+}
+
+// Advance moves time forward: buckets refill, keys expire, and waiters that fall due are released.
+func (e *Env) Advance(d time.Duration) {
+	e.t.Helper()
+	if d < 0 {
+		e.t.Fatalf("limitertest: cannot advance by %v", d)
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.redis.SetTime(epoch.Add(e.clock.Now() + d))
+	e.clock.Advance(d)
+}
+
+// AwaitWaiters returns when exactly n calls are blocked in Wait, over all instances. Call it
+// between starting a waiter and advancing time.
+func (e *Env) AwaitWaiters(n int) {
+	e.t.Helper()
+	for start := time.Now(); e.waiters() != n; runtime.Gosched() {
+		if time.Since(start) > patience {
+			e.t.Fatalf("limitertest: %d calls are waiting, want %d", e.waiters(), n)
+		}
+	}
+}
+
+func (e *Env) waiters() (n int) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	for _, l := range e.instances {
+		n += l.Stats().Waiters
+	}
+	return n
+}
+
+// StopRedis makes every command fail at once. Redis keeps its data.
+func (e *Env) StopRedis() { e.setError("LOADING limitertest has stopped Redis") }
+
+// RestoreRedis undoes StopRedis. When it returns every instance has settled up and left fallback.
+func (e *Env) RestoreRedis() { e.setError("") }
+
+func (e *Env) setError(text string) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.redis.SetError(text)
+	e.stopped = text != ""
+	e.catchUp()
+}
