@@ -70,6 +70,7 @@ func scenarios() []scenario {
 		scenario{name: "Local, 10,000 keys", callers: 256, keys: 10_000, warm: true, target: 1.5, contestants: versus(local, inProcess)},
 		scenario{name: "Local, a million keys", callers: 256, keys: 1_000_000, warm: true, target: 1.5, contestants: versus(local, inProcess)},
 		scenario{name: "Fallback against local", callers: 256, keys: 10_000, warm: true, target: 0.5, contestants: []contestant{inFallback, local}},
+		scenario{name: "HTTP middleware, local", callers: 256, keys: 10_000, warm: true, target: 2, contestants: []contestant{middleware, httpRate}},
 		scenario{name: "Scaling: 100,000 keys", callers: 256, keys: 100_000, warm: true, contestants: versus(shared, pipelined(ululeLimiter))},
 		scenario{name: "Scaling: 2,560 calling", callers: 2560, keys: 10_000, contestants: versus(shared, pipelined(ululeLimiter))},
 	)

@@ -2,7 +2,10 @@ package remote
 
 import (
 	"context"
+	"strconv"
 	"time"
+
+	"github.com/redis/go-redis/v9"
 
 	"github.com/tokenbucket/tokenbucket/internal/bucket"
 )
@@ -12,6 +15,15 @@ const FleetKey = ""
 
 // membership is how long an instance counts after it last said so.
 const membership = 5 * time.Second
+
+// FleetSize reads the size of a fleet without being a member.
+func FleetSize(ctx context.Context, client redis.Cmdable, prefix string) (int64, error) {
+	now, err := client.Time(ctx).Result()
+	if err != nil {
+		return 0, err
+	}
+	return client.ZCount(ctx, prefix+FleetKey, "("+strconv.FormatInt(now.UnixMicro(), 10), "+inf").Result()
+}
 
 // Join counts this instance in the fleet for the next few seconds.
 func (s *Store) Join(ctx context.Context) error { return s.enrol(ctx, membership) }

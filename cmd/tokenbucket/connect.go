@@ -1,0 +1,96 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/url"
+	"os"
+	"strings"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/tokenbucket/tokenbucket"
+)
+
+const defaultURL = "redis://127.0.0.1:6379"
+
+// The parsers' own errors quote parts of the URL, which may be the password.
+var errURL = errors.New("the Redis URL is not valid: want redis://host:port or rediss://host:port, " +
+	"with known options only, and any / ? # % or space in a password percent-encoded")
+
+// A session is a client, and a limiter that neither falls back nor joins the fleet.
+type session struct {
+	*tokenbucket.Limiter
+	client redis.UniversalClient
+}
+
+// connected runs f with a session.
+func (a *app) connected(ctx context.Context, f func(session) error) error {
+	if a.timeout <= 0 {
+		return errors.New("--timeout must be positive")
+	}
+	client, err := a.dial(ctx, strings.TrimSpace(cmp.Or(a.url, os.Getenv("REDIS_URL"), defaultURL)))
+	if err != nil {
+		return err
+	}
+	defer func() { _ = client.Close() }()
+	l, err := tokenbucket.New(client, tokenbucket.WithPrefix(a.prefix), tokenbucket.WithTimeout(a.timeout),
+		tokenbucket.WithFallback(tokenbucket.FailClosed), tokenbucket.WithMaxKeys(1000), tokenbucket.WithLogger(slog.New(slog.DiscardHandler)))
+	if err != nil {
+		return err
+	}
+	defer func() { _ = l.Close() }()
+	return f(session{l, client})
+}
+
+// dial chooses the kind of client: Sentinel's if the URL has master_name, and a Cluster's if it
+// has addr or the server says that it is part of one.
+func (a *app) dial(ctx context.Context, raw string) (redis.UniversalClient, error) {
+	u, err := url.Parse(raw)
+	if err != nil || u.Fragment != "" || strings.Contains(raw, "@") && u.User == nil && u.Scheme != "unix" {
+		return nil, errURL
+	}
+	switch query := u.Query(); {
+	case query.Has("master_name"):
+		opts, err := redis.ParseFailoverURL(raw)
+		if err != nil {
+			return nil, errURL
+		}
+		opts.ContextTimeoutEnabled = true
+		return redis.NewFailoverClient(opts), nil
+	case !query.Has("addr"):
+		opts, err := redis.ParseURL(raw)
+		if err != nil {
+			return nil, errURL
+		}
+		opts.ContextTimeoutEnabled = true
+		client := redis.NewClient(opts)
+		clustered, err := a.isClustered(ctx, client)
+		if err == nil && !clustered {
+			return client, nil
+		}
+		if err = errors.Join(err, client.Close()); err != nil {
+			return nil, fmt.Errorf("cannot use Redis at %s: %w", opts.Addr, err)
+		}
+	}
+	opts, err := redis.ParseClusterURL(raw)
+	if err != nil {
+		return nil, errURL
+	}
+	opts.ContextTimeoutEnabled = true
+	return redis.NewClusterClient(opts), nil
+}
+
+// isClustered asks with HELLO, which no ACL can forbid.
+func (a *app) isClustered(ctx context.Context, client *redis.Client) (bool, error) {
+	ctx, cancel := context.WithTimeout(ctx, a.timeout)
+	defer cancel()
+	hello := redis.NewMapStringInterfaceCmd(ctx, "hello", client.Options().Protocol)
+	if err := client.Process(ctx, hello); err != nil && !redis.HasErrorPrefix(err, "unknown command") {
+		return false, err
+	}
+	return hello.Val()["mode"] == "cluster", nil
+}

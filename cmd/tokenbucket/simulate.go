@@ -1,0 +1,248 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/tokenbucket/tokenbucket"
+)
+
+const (
+	maxCalls   = 100_000_000
+	maxWindows = 1000
+	barWidth   = 40
+)
+
+func (a *app) simulate() *cobra.Command {
+	var limitTexts []string
+	var at, traffic, logFile string
+	var length, window time.Duration
+	cmd := &cobra.Command{
+		Use:   "simulate --limit LIMIT [--at TIMES | --traffic RATE | --log FILE]",
+		Short: "Try limits on made-up or recorded traffic, without Redis",
+		Long: `Try limits on made-up or recorded traffic, without Redis and without waiting.
+
+A log is a web server's access log in common or combined format, keyed by client address as the
+HTTP middleware does. Without --at, --traffic or --log, one is read from standard input.`,
+		Example: `  tokenbucket simulate --limit "1/s burst 2" --at 0,0,0,0.5,1,1
+  tokenbucket simulate --limit "20/s burst 100" --traffic 50/s --for 10s
+  tokenbucket simulate --limit 60/min --limit 300/min --log access.log
+  zcat access.log.2.gz | tokenbucket simulate --limit 60/min`,
+		Args:              cobra.NoArgs,
+		ValidArgsFunction: cobra.NoFileCompletions,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			limits, err := parseLimits(limitTexts)
+			if err != nil {
+				return err
+			}
+			var r report
+			switch given := cmd.Flags().Changed; {
+			case given("traffic"):
+				r, err = simulateTraffic(cmd.Context(), limits, traffic, length, window)
+			case given("for"), given("window"):
+				err = errors.New("--for and --window go with --traffic")
+			case given("at"):
+				r, err = simulateCalls(limits, at)
+			default:
+				r, err = simulateLog(cmd, limits, logFile)
+			}
+			if err != nil {
+				return err
+			}
+			return a.emit(r)
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringArrayVar(&limitTexts, "limit", nil, "a `limit`, such as 100/min; repeat it to compare several")
+	flags.StringVar(&at, "at", "", "make a call at each of these `times`: seconds or durations, with commas between")
+	flags.StringVar(&traffic, "traffic", "", "make evenly spaced calls at this `rate`, such as 50/s")
+	flags.DurationVar(&length, "for", 10*time.Second, "how long the traffic lasts")
+	flags.DurationVar(&window, "window", 0, "the time that each bar covers (default: enough for about 20 bars)")
+	flags.StringVar(&logFile, "log", "", "replay this access log `file`, or - for standard input")
+	cmd.MarkFlagsMutuallyExclusive("at", "traffic", "log")
+	return cmd
+}
+
+func parseLimits(texts []string) ([]tokenbucket.Limit, error) {
+	if len(texts) == 0 {
+		return nil, errors.New("simulate needs a limit, such as --limit 100/min")
+	}
+	limits := make([]tokenbucket.Limit, len(texts))
+	for i, text := range texts {
+		if err := limits[i].UnmarshalText([]byte(text)); err != nil {
+			return nil, err
+		}
+	}
+	return limits, nil
+}
+
+// perLimit is a report with a part for each limit.
+type perLimit[R report] []R
+
+func (rs perLimit[R]) print(p *printer) {
+	for i, r := range rs {
+		if i > 0 {
+			p.line("")
+		}
+		r.print(p)
+	}
+}
+
+// eachLimit runs a simulation on a new bucket for each limit.
+func eachLimit[R report](limits []tokenbucket.Limit, simulate func(tokenbucket.Limit, *tokenbucket.Bucket) (R, error)) (report, error) {
+	rs := make(perLimit[R], len(limits))
+	for i, limit := range limits {
+		b, err := tokenbucket.NewBucket(limit)
+		if err == nil {
+			rs[i], err = simulate(limit, b)
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+	return rs, nil
+}
+
+type callsReport struct {
+	Limit tokenbucket.Limit `json:"limit"`
+	Calls []call            `json:"calls"`
+}
+
+type call struct {
+	Time    seconds `json:"time"`
+	Allowed bool    `json:"allowed"`
+	Tokens  float64 `json:"tokens"`
+}
+
+func (r callsReport) print(p *printer) {
+	p.line("%v\nTIME\tDECISION\tTOKENS", r.Limit)
+	for _, c := range r.Calls {
+		p.line("%v\t%s\t%s", time.Duration(c.Time), map[bool]string{true: "admitted", false: "denied"}[c.Allowed], tokensText(c.Tokens))
+	}
+}
+
+func simulateCalls(limits []tokenbucket.Limit, list string) (report, error) {
+	var times []time.Duration
+	for _, text := range strings.Fields(strings.ReplaceAll(list, ",", " ")) {
+		t, err := time.ParseDuration(text)
+		if err != nil {
+			t, err = time.ParseDuration(text + "s")
+		}
+		switch {
+		case err != nil || t < 0:
+			return nil, fmt.Errorf("--at: %q is not a time such as 0.5 or 250ms", text)
+		case len(times) > 0 && t < times[len(times)-1]:
+			return nil, fmt.Errorf("--at: %v comes after %v, but times must not decrease", t, times[len(times)-1])
+		}
+		times = append(times, t)
+	}
+	if len(times) == 0 {
+		return nil, errors.New("--at needs times, such as 0,0.5,1")
+	}
+	return eachLimit(limits, func(limit tokenbucket.Limit, b *tokenbucket.Bucket) (callsReport, error) {
+		r := callsReport{Limit: limit}
+		for _, t := range times {
+			result, err := b.AllowAt(1, t)
+			if err != nil {
+				return r, err
+			}
+			r.Calls = append(r.Calls, call{seconds(t), result.Allowed, result.Tokens})
+		}
+		return r, nil
+	})
+}
+
+type trafficReport struct {
+	Limit    tokenbucket.Limit `json:"limit"`
+	Admitted int               `json:"admitted"`
+	Denied   int               `json:"denied"`
+	Windows  []window          `json:"windows"`
+}
+
+type window struct {
+	Start    seconds `json:"start"`
+	Admitted int     `json:"admitted"`
+	Denied   int     `json:"denied"`
+}
+
+func (r trafficReport) print(p *printer) {
+	most := barWidth
+	for _, w := range r.Windows {
+		most = max(most, w.Admitted+w.Denied)
+	}
+	width := func(n int) int { return (n*barWidth + most - 1) / most }
+	p.line("%v admits %d and denies %d (%s)\nFROM\tADMITTED █\tDENIED ░\t", r.Limit, r.Admitted, r.Denied, percent(r.Denied, r.Admitted+r.Denied))
+	for _, w := range r.Windows {
+		bar := strings.Repeat("█", width(w.Admitted)) + strings.Repeat("░", width(w.Admitted+w.Denied)-width(w.Admitted))
+		p.line("%v\t%d\t%d\t%s", time.Duration(w.Start), w.Admitted, w.Denied, bar)
+	}
+}
+
+func percent(part, whole int) string {
+	share := 100 * float64(part) / float64(max(whole, 1))
+	if part > 0 && share < 0.1 {
+		return "<0.1%"
+	}
+	return strconv.FormatFloat(share, 'f', 1, 64) + "%"
+}
+
+// roundWindow returns the shortest round time that divides length into at most 20 bars.
+func roundWindow(length time.Duration) time.Duration {
+	for _, unit := range []time.Duration{time.Second, time.Minute, time.Hour} {
+		for _, n := range []time.Duration{1, 2, 5, 10, 30} {
+			if n*unit*20 >= length {
+				return n * unit
+			}
+		}
+	}
+	return (length / 20).Truncate(time.Hour)
+}
+
+func simulateTraffic(ctx context.Context, limits []tokenbucket.Limit, text string, length, each time.Duration) (report, error) {
+	traffic, err := tokenbucket.ParseLimit(text)
+	if err != nil {
+		return nil, fmt.Errorf("--traffic: %s", strings.TrimPrefix(err.Error(), "tokenbucket: "))
+	}
+	if each == 0 {
+		each = roundWindow(length)
+	}
+	switch {
+	case traffic.Capacity != max(traffic.Rate, 1):
+		return nil, errors.New("--traffic is a steady rate, so it takes no burst")
+	case length <= 0 || each < 0:
+		return nil, errors.New("--for and --window must be positive")
+	case (length-1)/each >= maxWindows:
+		return nil, fmt.Errorf("--window gives more than %d bars", maxWindows)
+	case traffic.Rate*length.Seconds()/traffic.Per.Seconds() > maxCalls:
+		return nil, fmt.Errorf("that is more than %d calls: shorten --for", maxCalls)
+	}
+	return eachLimit(limits, func(limit tokenbucket.Limit, b *tokenbucket.Bucket) (trafficReport, error) {
+		r := trafficReport{Limit: limit, Windows: make([]window, (length-1)/each+1)}
+		for i := range r.Windows {
+			r.Windows[i].Start = seconds(time.Duration(i) * each)
+		}
+		for i := 0.0; ctx.Err() == nil; i++ {
+			t := math.Round(i * float64(traffic.Per) / traffic.Rate)
+			if t >= float64(length) {
+				break
+			}
+			result, err := b.AllowAt(1, time.Duration(t))
+			if err != nil {
+				return r, err
+			}
+			if w := &r.Windows[time.Duration(t)/each]; result.Allowed {
+				w.Admitted, r.Admitted = w.Admitted+1, r.Admitted+1
+			} else {
+				w.Denied, r.Denied = w.Denied+1, r.Denied+1
+			}
+		}
+		return r, ctx.Err()
+	})
+}
