@@ -161,6 +161,12 @@ func TestDocumentedACL(t *testing.T) {
 	d.finish(0)
 }
 
+func TestForbiddenFleetKeyChargesNothingTwice(t *testing.T) {
+	server := startRedis(t, "user default on nopass ~* +@all -@sortedset")
+	l, lim := openOn(t, clientsOf(server.Addr)).instance(), limit(10, 1, sec)
+	equal(t, "result", must(l.AllowN(ctx, "k", lim, 3)), tb.Result{Allowed: true, Taken: 3, Remaining: 7, Tokens: 7, ResetAfter: 3 * sec, Source: tb.SourceRedis})
+}
+
 func TestSentinelFailover(t *testing.T) {
 	t.Parallel()
 	master := startRedis(t)

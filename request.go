@@ -41,6 +41,7 @@ func (l *Limiter) merge(reqs []Request, items []bucket.Item) ([]bucket.Item, err
 	if len(reqs) == 0 || len(reqs) > maxRequests {
 		return nil, bucket.Invalid(fmt.Sprintf("requests must number 1 to %d, got %d", maxRequests, len(reqs)))
 	}
+	items = slices.Grow(items, len(reqs))
 	for i, req := range reqs {
 		var it bucket.Item
 		if err := l.prepare(&it, req.Key, req.Limit, req.N, l.ownClock()); err != nil {
@@ -59,7 +60,12 @@ func (l *Limiter) merge(reqs []Request, items []bucket.Item) ([]bucket.Item, err
 }
 
 func indexOf(items []bucket.Item, key string) int {
-	return slices.IndexFunc(items, func(it bucket.Item) bool { return it.Key == key })
+	for i := range items { // slices.IndexFunc would copy each item
+		if items[i].Key == key {
+			return i
+		}
+	}
+	return -1
 }
 
 // results describes each request by its key's item.

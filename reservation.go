@@ -32,7 +32,7 @@ func (l *Limiter) Reserve(ctx context.Context, maxWait time.Duration, reqs ...Re
 	if maxWait < 0 {
 		return nil, bucket.Invalid(fmt.Sprintf("maxWait must not be negative, got %v", maxWait))
 	}
-	items, err := l.merge(reqs, make([]bucket.Item, 0, min(len(reqs), maxRequests)))
+	items, err := l.merge(reqs, nil)
 	if err != nil {
 		return nil, err
 	}

@@ -6,6 +6,9 @@
 -- ARGV[1]   the plan: the caller's time on the shared timeline, then the steps
 -- ARGV[2..] names that steps refer to: rules, which are hash fields, or a member of the fleet
 --
+-- The reply is Redis's time, the size of the fleet, a SHORT value for each bucket, and then a note
+-- for each bucket whose value does not say it all: its key's number, its field and its value.
+--
 -- Every number is an integer below 2^53. An amount is whole + part/unit tokens.
 -- The loop is one block on purpose: locals are several times cheaper here than tables and calls.
 
@@ -127,8 +130,8 @@ while at <= #plan do
         result = call('ZCARD', key)
       end
     end
-    if type(result) == 'table' then
-      if not result.err:find('WRONGTYPE') then return result end
+    if type(result) == 'table' then -- an error must not hide what earlier steps have charged
+      if first == 1 and not result.err:find('WRONGTYPE') then return result end
     elseif kind ~= PROBE then
       members = result
     end

@@ -89,7 +89,7 @@ func (s scenario) workload() workload {
 	for i := range w.keys {
 		w.keys[i] = keyName(i)
 	}
-	rng := rand.New(rand.NewPCG(1, 1))
+	rng := rand.New(rand.NewPCG(1, 1)) //nolint:gosec // seeded on purpose
 	zipf := rand.NewZipf(rng, 1.1, 1, uint64(s.keys-1))
 	// Each use is a copy, as a key read from a request is. No map can match it by address.
 	var text strings.Builder

@@ -110,7 +110,11 @@ func BenchmarkAdapters(b *testing.B) {
 		})
 		b.Run("Transport", func(b *testing.B) {
 			rt, r := httplimit.Transport(l, "upstream", plenty, instantUpstream{}), httptest.NewRequest(http.MethodGet, "/", nil)
-			crowd(b, func(int) { check(must(rt.RoundTrip(r)).Body.Close()) })
+			crowd(b, func(int) {
+				resp, err := rt.RoundTrip(r)
+				check(err)
+				check(resp.Body.Close())
+			})
 		})
 		b.Run("UnaryServerInterceptor", func(b *testing.B) {
 			intercept, info, peers := grpclimit.UnaryServerInterceptor(l, plenty), &grpc.UnaryServerInfo{}, make([]context.Context, len(keys))

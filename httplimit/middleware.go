@@ -22,6 +22,7 @@ type middleware struct {
 	skip        func(*http.Request) bool
 	denied      http.Handler
 	observeOnly bool
+	storeResult bool
 	draft10     bool
 	err         error // in the options
 }
@@ -89,7 +90,9 @@ func (m *middleware) serve(w http.ResponseWriter, r *http.Request, next http.Han
 	}
 
 	i := tightest(results)
-	r = r.WithContext(&resultContext{r.Context(), results[i]})
+	if m.storeResult {
+		r = r.WithContext(context.WithValue(r.Context(), resultKey{}, results[i]))
+	}
 	if !m.observeOnly {
 		setHeaders(w.Header(), reqs[i].Limit, results[i])
 		if m.draft10 {
@@ -144,9 +147,14 @@ func (m *middleware) request(ru *rule, r *http.Request, next http.Handler) token
 	}
 	key := append(append(make([]byte, 0, 96), "http"+keys.Separator...), ru.label(req.Limit)...)
 	for _, p := range ru.parts {
-		var ok bool
-		if key, ok = p(append(key, keys.Separator...), r, next); !ok {
+		key = append(key, keys.Separator...)
+		switch text := p.text(r, next); {
+		case text == "":
 			key = keys.AppendAddr(key, m.client(r))
+		case p.secret:
+			key = keys.AppendSecret(key, text)
+		default:
+			key = keys.AppendText(key, text)
 		}
 	}
 	req.Key = string(key)
@@ -185,26 +193,12 @@ func tightest(results tokenbucket.Results) int {
 	return best
 }
 
-// A resultContext is context.WithValue in one allocation rather than two.
-type resultContext struct {
-	context.Context
-	result tokenbucket.Result
-}
-
 type resultKey struct{}
 
-func (c *resultContext) Value(key any) any {
-	if key == (resultKey{}) {
-		return &c.result
-	}
-	return c.Context.Value(key)
-}
-
 // ResultFrom returns the middleware's decision on the request that ctx belongs to. Of several
-// limits it is the one that the headers describe. It reports false for a request that was skipped.
+// limits it is the one that the headers describe. It reports false for a request that was
+// skipped, and unless [StoreResult], [ObserveOnly] or [OnDenied] is among the options.
 func ResultFrom(ctx context.Context) (tokenbucket.Result, bool) {
-	if r, ok := ctx.Value(resultKey{}).(*tokenbucket.Result); ok {
-		return *r, true
-	}
-	return tokenbucket.Result{}, false
+	r, ok := ctx.Value(resultKey{}).(tokenbucket.Result)
+	return r, ok
 }

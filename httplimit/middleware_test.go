@@ -161,7 +161,7 @@ func TestMiddlewaresDoNotShareByAccident(t *testing.T) {
 		{tokenbucket.PerHour(9), []httplimit.Option{httplimit.Named("login")}, "true true 3"},
 		{tokenbucket.PerHour(5), nil, "true true 3"},
 	} {
-		expect(t, fmt.Sprint("step ", i), client.to(httplimit.Middleware(l, step.limit, step.opts...)(echo)).Body.String(), step.body)
+		expect(t, fmt.Sprint("step ", i), client.to(httplimit.Middleware(l, step.limit, append(step.opts, httplimit.StoreResult())...)(echo)).Body.String(), step.body)
 	}
 }
 
@@ -185,7 +185,7 @@ func TestDenialOptions(t *testing.T) {
 		"200  true false 0":  httplimit.ObserveOnly(),
 		"200  false false 0": httplimit.Skip(func(r *http.Request) bool { return r.URL.Path == "/health" }),
 	} {
-		h := httplimit.Middleware(limitertest.New(t).Limiter, once, opt)(echo)
+		h := httplimit.Middleware(limitertest.New(t).Limiter, once, opt, httplimit.StoreResult())(echo)
 		call{"192.0.2.1"}.to(h)
 		w := call{"192.0.2.1", "GET /health"}.to(h)
 		expect(t, "response", headers(w, "Retry-After")+" "+w.Body.String(), want)

@@ -1,13 +1,13 @@
 package httplimit
 
 import (
+	"cmp"
 	"errors"
 	"net/http"
 	"net/netip"
 	"regexp"
 
 	"github.com/tokenbucket/tokenbucket"
-	"github.com/tokenbucket/tokenbucket/internal/keys"
 )
 
 // An Option configures [Middleware]. The options that choose a key, a limit, a cost or a name
@@ -16,57 +16,48 @@ import (
 // Given several key options, a limit has a bucket for each combination.
 type Option func(*middleware, *rule)
 
-// A part appends one part of a request's key. It reports false if the request lacks that part.
-type part func(key []byte, r *http.Request, next http.Handler) ([]byte, bool)
+// A part is one part of a request's key. Where its text is empty, the client's address stands in.
+type part struct {
+	text   func(r *http.Request, next http.Handler) string
+	secret bool
+}
 
-func keyBy(p part) Option {
-	return func(_ *middleware, ru *rule) { ru.parts = append(ru.parts, p) }
+func keyBy(secret bool, text func(*http.Request, http.Handler) string) Option {
+	return func(_ *middleware, ru *rule) { ru.parts = append(ru.parts, part{text, secret}) }
 }
 
 // KeyByIP keys by the client's address, or its /64 for IPv6. It is the default.
 func KeyByIP() Option {
-	return keyBy(func(key []byte, _ *http.Request, _ http.Handler) ([]byte, bool) { return key, false })
+	return keyBy(false, func(*http.Request, http.Handler) string { return "" })
 }
 
 // KeyByHeader keys by a hash of a header, such as an API key. A request without it is keyed by IP.
 // A client can invent values, so authenticate first or add a limit by IP with [Also].
 func KeyByHeader(name string) Option {
 	name = http.CanonicalHeaderKey(name)
-	return keyBy(func(key []byte, r *http.Request, _ http.Handler) ([]byte, bool) {
-		value := r.Header.Get(name)
+	return keyBy(true, func(r *http.Request, _ http.Handler) string {
 		if name == "Host" { // net/http moves this one out of the headers
-			value = r.Host
+			return r.Host
 		}
-		if value == "" {
-			return key, false
-		}
-		return keys.AppendSecret(key, value), true
+		return r.Header.Get(name)
 	})
 }
 
 // KeyByRoute keys by the [http.ServeMux] pattern, whether the middleware is inside the mux or
 // directly around it, and otherwise by the path. Alone, it makes all clients share a route's bucket.
 func KeyByRoute() Option {
-	return keyBy(func(key []byte, r *http.Request, next http.Handler) ([]byte, bool) {
-		route := r.Pattern
+	return keyBy(false, func(r *http.Request, next http.Handler) string {
 		if mux, ok := next.(*http.ServeMux); ok {
-			_, route = mux.Handler(r)
-		} else if route == "" {
-			route = r.URL.Path
+			_, pattern := mux.Handler(r)
+			return pattern
 		}
-		return keys.AppendText(key, route), true
+		return cmp.Or(r.Pattern, r.URL.Path)
 	})
 }
 
 // KeyBy keys by any text, which is readable in Redis. A request for which it is empty is keyed by IP.
 func KeyBy(f func(*http.Request) string) Option {
-	return keyBy(func(key []byte, r *http.Request, _ http.Handler) ([]byte, bool) {
-		text := f(r)
-		if text == "" {
-			return key, false
-		}
-		return keys.AppendText(key, text), true
-	})
+	return keyBy(false, func(r *http.Request, _ http.Handler) string { return f(r) })
 }
 
 // LimitBy chooses each request's limit, as for tiers. The zero Limit stands for the default one.
@@ -117,12 +108,18 @@ func Skip(f func(*http.Request) bool) Option {
 
 // OnDenied replaces the plain-text 429. The rate-limit headers are already set when h runs.
 func OnDenied(h http.Handler) Option {
-	return func(m *middleware, _ *rule) { m.denied = h }
+	return func(m *middleware, _ *rule) { m.denied, m.storeResult = h, true }
 }
 
 // ObserveOnly charges and counts requests as usual, but passes them all and sets no headers.
 func ObserveOnly() Option {
-	return func(m *middleware, _ *rule) { m.observeOnly = true }
+	return func(m *middleware, _ *rule) { m.observeOnly, m.storeResult = true, true }
+}
+
+// StoreResult lets handlers use [ResultFrom]. It is an option because it copies the request,
+// which nearly doubles the middleware's cost.
+func StoreResult() Option {
+	return func(m *middleware, _ *rule) { m.storeResult = true }
 }
 
 // IETFDraft10Headers adds the RateLimit and RateLimit-Policy fields of

@@ -60,3 +60,14 @@ func outage(t *testing.T) {
 func TestOutage(t *testing.T) { outage(t) }
 
 func TestInsideSynctest(t *testing.T) { synctest.Test(t, outage) }
+
+func TestRefill(t *testing.T) {
+	env := limitertest.New(t)
+	limit := tokenbucket.PerMinute(1)
+
+	_, _ = env.Allow(t.Context(), "k", limit)
+	env.Advance(time.Minute)
+	if r, _ := env.AddInstance().Allow(t.Context(), "k", limit); !r.Allowed {
+		t.Error("a minute later the bucket is still empty")
+	}
+}

@@ -32,7 +32,7 @@ func check(t testing.TB, err error) {
 }
 
 // expect runs the command, and checks its status and that its output has some text, whatever the spacing.
-func expect(t *testing.T, stdin string, status int, text string, args ...string) string {
+func expect(t *testing.T, stdin string, status int, text string, args ...string) {
 	t.Helper()
 	var out strings.Builder
 	got := run(t.Context(), args, strings.NewReader(stdin), &out, &out)
@@ -43,7 +43,6 @@ func expect(t *testing.T, stdin string, status int, text string, args ...string)
 	if strings.Contains(out.String(), "s3cret") || strings.Contains(out.String(), "\x1b") {
 		t.Errorf("%q printed a password or a control character: %q", args, out.String())
 	}
-	return out.String()
 }
 
 // frozenRedis makes a miniredis whose clock stands still the default.

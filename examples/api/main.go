@@ -39,7 +39,7 @@ func accountOf(r *http.Request) account { return accounts[r.Header.Get("X-API-Ke
 
 func routes(l *tokenbucket.Limiter) http.Handler {
 	// A request with no known key has the zero account, so it gets the default limit, by IP.
-	limited := httplimit.Middleware(l, tokenbucket.PerMinute(5),
+	limited := httplimit.Middleware(l, tokenbucket.PerMinute(5), httplimit.StoreResult(),
 		httplimit.KeyBy(func(r *http.Request) string { return accountOf(r).name }),
 		httplimit.LimitBy(func(r *http.Request) tokenbucket.Limit { return accountOf(r).limit }))
 

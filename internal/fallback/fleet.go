@@ -46,16 +46,14 @@ func (g *Guard) FleetSize() int64 {
 	return min(max(g.fleet.size.Load(), 1), bucket.MaxScale)
 }
 
-// heartbeat keeps this instance in the fleet.
+// heartbeat keeps this instance in the fleet. It starts fast, since instances tend to start together.
 func (g *Guard) heartbeat() {
-	ticker := time.NewTicker(beatInterval)
-	defer ticker.Stop()
-	for {
+	for interval := beatInterval / 8; ; interval = min(2*interval, beatInterval) {
 		if g.join() {
 			g.fleet.beat()
 		}
 		select {
-		case <-ticker.C:
+		case <-time.After(interval):
 		case <-g.life.Done():
 			return
 		}

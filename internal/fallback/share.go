@@ -132,13 +132,13 @@ func (g *Guard) anyLedger(items []bucket.Item, test func(*ledger) bool) bool {
 }
 
 // remember keeps the state that Redis reported for a key.
-func (g *Guard) remember(key string, state bucket.State) {
+func (g *Guard) remember(key string, state bucket.State, denied bool) {
 	e := g.table.Lock(key)
 	defer g.table.Unlock(e)
 	switch l := e.Extra; {
 	case l == nil || !l.unsettled && !l.inOutage():
 		e.Extra, e.Pinned = nil, false
-		e.Store(&state, state.Balance.Whole <= 0)
+		e.Store(&state, denied)
 	case state.Rule != nil && state.Rule.Own == e.State.Rule.Own:
 		// Redis has yet to hear of some spending, so its word can only lower the share.
 		if !l.unsettled {

@@ -11,7 +11,7 @@ import (
 
 const (
 	sampleSize = 12
-	maxSearch  = 1024 // slots, while every entry so far is throttled
+	maxSearch  = 128 // slots, while every entry so far is throttled
 	// ownLife is how long a bucket on the caller's timeline outlasts its last use, as in Redis.
 	ownLife = 24*time.Hour + 2*time.Minute
 )

@@ -100,8 +100,10 @@ func (t *Table[X]) Lock(key string) *Entry[X] {
 		return e
 	}
 	s, hash := t.place(key)
-	for {
-		e := s.findOrAdd(hash, key)
+	for e := s.find(hash, key); ; e = nil {
+		if e == nil {
+			e = s.findOrAdd(hash, key)
+		}
 		if e.mu.Lock(); !e.removed {
 			return e
 		}

@@ -62,8 +62,9 @@ type planKey struct {
 	number int64        // its place in KEYS, from 1
 	steps  int32
 
-	state bucket.State // from the reply on
-	err   error
+	state  bucket.State // from the reply on
+	denied bool
+	err    error
 }
 
 type planStep struct {
@@ -242,10 +243,12 @@ func (p *plan) finish(now int64, flag *writeFlag) {
 
 // encode appends a step in the script's STEP format.
 func (p *plan) encode(s *planStep, first, last int64, final bool) {
-	b := append(p.buf, byte(s.kind), 0, byte(s.mode))
+	head := [...]byte{byte(s.kind), 0, byte(s.mode)}
 	if final {
-		b[len(b)-2] = 1
+		head[1] = 1
 	}
+	b := p.buf
+	b = append(b, head[:]...)
 	for _, v := range [...]int64{first, last, p.name(s) + 2} {
 		b = putInt(b, v, 2)
 	}

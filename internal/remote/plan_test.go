@@ -37,7 +37,7 @@ func newCall(op bucket.Op, items ...bucket.Item) *Call {
 	return &Call{op: op, items: items, done: make(chan error, 1)}
 }
 
-func newStore(t *testing.T, addr string, onState func(string, bucket.State)) *Store {
+func newStore(t *testing.T, addr string, onState func(string, bucket.State, bool)) *Store {
 	script, err := os.ReadFile("../../script.lua")
 	check(t, err)
 	client := redis.NewClient(&redis.Options{Addr: addr})
@@ -67,7 +67,7 @@ func TestScriptStoresWhatGoReplays(t *testing.T) {
 func agree(t *testing.T, addr string, batches int) {
 	ctx, rng := context.Background(), rand.New(rand.NewPCG(1, 2))
 	states := map[string]bucket.State{}
-	store := newStore(t, addr, func(key string, s bucket.State) { states[key] = s })
+	store := newStore(t, addr, func(key string, s bucket.State, _ bool) { states[key] = s })
 	check(t, store.Client.Set(ctx, "p:0", "text", 0).Err())
 	shared := newCall(bucket.Op{}, bucket.Item{Key: "1", Rule: compile(t, 1e6, 1e-6, false), N: 1e6})
 	runBatch(store.home, []*Call{shared}) // key 1 is on the other timeline
@@ -87,6 +87,8 @@ func agree(t *testing.T, addr string, batches int) {
 				op.Hold = rng.Int64N(2) * rng.Int64N(op.MaxWait+1)
 			case op.Kind == bucket.Take:
 				op.Strict = rng.IntN(4) == 0
+			case op.Kind == bucket.Adjust:
+				keys = rng.Perm(12)[:1+rng.IntN(3)]
 			case op.Kind == bucket.Reset && keys[0] == 1:
 				continue
 			case op.Kind == bucket.Cancel && len(granted) > 0:
@@ -134,7 +136,7 @@ func agree(t *testing.T, addr string, batches int) {
 }
 
 func TestCrowdFoldsIntoFewSteps(t *testing.T) {
-	store := newStore(t, miniredis.RunT(t).Addr(), func(string, bucket.State) {})
+	store := newStore(t, miniredis.RunT(t).Addr(), func(string, bucket.State, bool) {})
 	rule := compile(t, 60, 1e-6, false)
 	var calls []*Call
 	for i := range 100 {

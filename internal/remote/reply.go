@@ -1,6 +1,7 @@
 package remote
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"strings"
@@ -82,6 +83,10 @@ func (p *plan) load(reply string) (int64, error) {
 	}
 	if members > 0 {
 		p.store.OnFleet(members)
+		if p.joins {
+			p.store.joined.Store(true)
+			p.wrote = true
+		}
 	}
 	return time, nil
 }
@@ -92,10 +97,6 @@ func (p *plan) replay(s *Shard, landed int64) error {
 	time, err := p.load(p.cmd.Val())
 	if err != nil {
 		return err
-	}
-	if p.joins {
-		p.store.joined.Store(true)
-		p.wrote = true
 	}
 	// Redis read its clock before the reply arrived, so each sample is too low and the highest is
 	// the best. Only a time that turns out to be ahead of Redis's shows that the clocks have moved.
@@ -115,36 +116,41 @@ func (p *plan) replay(s *Shard, landed int64) error {
 	}
 
 	for _, c := range p.calls {
-		if c.op.Kind != enrol {
-			c.err = p.apply(c, now, offset)
+		switch c.op.Kind {
+		case enrol:
+		case bucket.Take:
+			c.err = p.apply(&c.op, c.items, c.keys, now, offset)
+		default: // the script takes each item on its own
+			for i := range c.items {
+				c.err = cmp.Or(c.err, p.apply(&c.op, c.items[i:i+1], c.keys[i:i+1], now, offset))
+			}
 		}
 	}
 	for k := range p.keys {
 		if key := &p.keys[k]; key.rule != nil && key.err == nil {
-			p.store.OnState(key.name, localize(key.state, offset))
+			p.store.OnState(key.name, localize(key.state, offset), key.denied)
 		}
 	}
 	return nil
 }
 
-func (p *plan) apply(c *Call, now, offset int64) error {
-	op := &c.op
-	for i, k := range c.keys {
+func (p *plan) apply(op *bucket.Op, items []bucket.Item, keys []int32, now, offset int64) error {
+	for i, k := range keys {
 		if err := p.keys[k].err; err != nil {
 			return err
 		}
-		c.items[i].State = p.keys[k].state
+		items[i].State = p.keys[k].state
 	}
-	if !c.items[0].Rule.Own {
+	if !items[0].Rule.Own {
 		op.Now = now
 	}
-	if err := op.Apply(c.items); err != nil {
+	if err := op.Apply(items); err != nil {
 		return err
 	}
-	for i, k := range c.keys {
-		it := &c.items[i]
+	for i, k := range keys {
+		it := &items[i]
 		if op.Kind != bucket.Peek {
-			p.keys[k].state = it.State
+			p.keys[k].state, p.keys[k].denied = it.State, p.keys[k].denied || it.Denied
 			p.wrote = p.wrote || op.Granted && it.N > 0
 		}
 		it.State, it.Source, it.InRedis = localize(it.State, offset), bucket.FromRedis, true

@@ -25,8 +25,8 @@ type Config struct {
 	Clock   *clock.Clock
 	Member  bool // whether this instance counts in the fleet
 
-	// OnState receives the state in which a batch left a bucket, on Clock.
-	OnState func(key string, state bucket.State)
+	// OnState receives the state in which a batch left a bucket, on Clock, and whether it denied a call.
+	OnState func(key string, state bucket.State, denied bool)
 	// OnFleet receives the size of the fleet from each reply that has it.
 	OnFleet func(size int64)
 	// OnDown is called when a shard leaves the Up phase, with a key that is on it.
