@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -113,7 +114,9 @@ var (
 
 // clientsOf connects to one server, or to a Cluster if given several.
 func clientsOf(addrs ...string) func() redis.UniversalClient {
-	return func() redis.UniversalClient { return redis.NewUniversalClient(&redis.UniversalOptions{Addrs: addrs}) }
+	return func() redis.UniversalClient {
+		return redis.NewUniversalClient(&redis.UniversalOptions{Addrs: slices.Clone(addrs)}) // go-redis appends to it
+	}
 }
 
 func ringOf(a, b *servers.Redis) func() redis.UniversalClient {

@@ -29,7 +29,7 @@ func TestLocalCallsDoNotAllocate(t *testing.T) {
 
 func TestFullBucketsAreDropped(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		l := open(t, onLocal).plain()
+		l := open(t, onLocal).plain(tb.WithMaxKeys(6000))
 		for i := range 5000 {
 			must(l.Allow(ctx, fmt.Sprint(i), limit(1, 1, time.Duration(1+i%2*9)*sec)))
 		}

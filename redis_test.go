@@ -181,7 +181,7 @@ func TestLostReplyIsChargedOnce(t *testing.T) {
 		case *redis.Client:
 			client = redis.NewClient(&redis.Options{Addr: c.Options().Addr, Dialer: network.Dial})
 		case *redis.ClusterClient:
-			client = redis.NewClusterClient(&redis.ClusterOptions{Addrs: c.Options().Addrs, Dialer: network.Dial})
+			client = redis.NewClusterClient(&redis.ClusterOptions{Addrs: sharedCluster(e.T).Addrs(), Dialer: network.Dial})
 		case *redis.Ring:
 			client = redis.NewRing(&redis.RingOptions{Addrs: c.Options().Addrs, Dialer: network.Dial})
 		}

@@ -102,8 +102,9 @@ func (s *Store) Shard(key string) *Shard {
 // loadTopology makes the one call to locate that can block.
 func (s *Store) loadTopology() {
 	if s.locate != nil && !s.located.Load() {
-		_, err := s.locate(s.Prefix)
-		s.located.Store(err == nil)
+		if _, err := s.locate(s.Prefix); err == nil {
+			s.located.Store(true)
+		}
 	}
 }
 
