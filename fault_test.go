@@ -137,10 +137,18 @@ func TestLostRepliesUnderLoad(t *testing.T) {
 	d.finish(10) // each lost reply is a call that was sent and never answered
 }
 
+// documented returns the part of docs/redis.md that a pattern captures.
+func documented(pattern string) string {
+	return string(regexp.MustCompile(pattern).FindSubmatch(must(os.ReadFile("docs/redis.md")))[1])
+}
+
+func documentedUser() string {
+	return "user limiter on >pw " + documented(`ACL SETUSER limiter on >\S+ (.*)`)
+}
+
 func TestDocumentedACL(t *testing.T) {
 	t.Parallel()
-	rule := regexp.MustCompile(`ACL SETUSER limiter on >\S+ (.*)`).FindSubmatch(must(os.ReadFile("docs/redis.md")))
-	server := startRedis(t, "user limiter on >pw "+string(rule[1]))
+	server := startRedis(t, documentedUser())
 	e := openOn(t, func() redis.UniversalClient {
 		return redis.NewClient(&redis.Options{Addr: server.Addr, Username: "limiter", Password: "pw"})
 	})
@@ -251,8 +259,12 @@ func TestRingShardDies(t *testing.T) {
 
 func TestReshardLosesAndDoublesNothing(t *testing.T) {
 	t.Parallel()
-	cluster := started(t, func() (*servers.Cluster, error) { return servers.StartCluster() })
-	e := openOn(t, clientsOf(cluster.Addrs()...))
+	user := documentedUser() + " " + documented("On Cluster add `(.*?)`")
+	cluster := started(t, func() (*servers.Cluster, error) { return servers.StartCluster(user) })
+	e := openOn(t, func() redis.UniversalClient {
+		return redis.NewClusterClient(&redis.ClusterOptions{Addrs: cluster.Addrs(), Username: "limiter", Password: "pw"})
+	})
+	e.prefix = "tb:"
 	l, lim := e.instance(), limit(1e9, 1, sec)
 	key := func(i int) string { return fmt.Sprint("{moving}", i%12) }
 

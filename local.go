@@ -57,9 +57,12 @@ func (l *Limiter) takeKnown(ctx context.Context, key string, limit Limit, n int6
 type Bucket struct {
 	clock       *clock.Clock
 	shared, own *bucket.Rule
+	_           [40]byte
 
+	// These have a cache line to themselves, the only one that cores pass around.
 	mu    sync.Mutex
 	state bucket.State
+	_     [16]byte
 }
 
 // NewBucket returns a full bucket.

@@ -98,7 +98,7 @@ end
 -- The caller's time stands unless Redis's clock contradicts it.
 local clock = call('TIME')
 local time = clock[1] * 1000000 + clock[2]
-local plan = ARGV[1]
+local latest, seconds, plan = time + TOLERANCE, clock[1] + 0, ARGV[1]
 local shared, at = read('<i7', plan, 1)
 if shared > time or shared < time - TOLERANCE then shared = time end
 
@@ -141,8 +141,7 @@ while at <= #plan do
   for k = first, last do
     -- Load. stored is the field in Redis, field the rule in force; both are nil for a missing key.
     local key, kept = KEYS[k], open and open[k]
-    local stored, field, dirty, bad, value
-    local whole, part, stamp, expiry, due = 0, 0, 0, 0, 0
+    local stored, field, dirty, bad, value, whole, part, stamp, expiry, due
     local cap, capPart, gain, unit, own = newCap, newCapPart, newGain, newUnit, newOwn
     if kept then
       field, whole, part, stamp, due, dirty, stored, expiry, bad = unpack(kept, 1, 9)
@@ -150,9 +149,9 @@ while at <= #plan do
     else
       value = not absent and try('HGET', key, name)
       absent = not value and call('EXISTS', key) == 0
-      reply[k + 1] = MISSING
+      if absent then reply[k + 1] = MISSING end
     end
-    if not kept and not absent then
+    if not (kept or absent) then
       field = name
       if not value then
         local hash = try('HGETALL', key)
@@ -168,17 +167,20 @@ while at <= #plan do
       elseif type(value) == 'table' and not value.err:find('WRONGTYPE') then
         return value
       end
-      stored, bad = field, expiry <= 0 or not cap or whole > cap or part < 0 or part >= unit or stamp < 0
+      stored = field
+      if not (whole and cap) or expiry <= 0 or whole > cap or part < 0 or part >= unit or stamp < 0 then
+        bad = true
+      elseif stamp > latest and not own then -- Redis's clock stepped back
+        due = math.max(due - (stamp - time), 0)
+        stamp, dirty = time, true
+      end
       if size == 25 and field == name and not bad then
         reply[k + 1] = value
       else
+        reply[k + 1] = MISSING
         local f, v = bad and field:sub(1, 1) or field, bad and '' or value
         notes = notes or {}
         notes[#notes + 1] = pack('<i2i1i1', k, #f, #v) .. f .. v
-      end
-      if stamp > time + TOLERANCE and not own and not bad then -- Redis's clock stepped back
-        due = math.max(due - (stamp - time), 0)
-        stamp, dirty = time, true
       end
     end
     if final == 0 and not kept then
@@ -196,7 +198,8 @@ while at <= #plan do
       if not field then
         whole, part, stamp, due = cap, capPart, now, 0
       elseif now > stamp then
-        local w, p = muldiv(now - stamp, gain, part, unit)
+        local w, p = 0, (now - stamp) * gain + part
+        if p >= unit then w, p = muldiv(now - stamp, gain, part, unit) end
         whole, part, stamp = whole + w, p, now
         if whole > cap or whole == cap and part > capPart then whole, part = cap, capPart end
       end
@@ -260,10 +263,10 @@ while at <= #plan do
       if field then
         -- The key outlives its refill by a margin, so most writes can leave the expiry alone.
         local refill, ttl = ((cap - whole) * unit + capPart - part) / gain / 1e6, nil
-        if own or time / 1e6 + refill + 0.1 > expiry then
+        if own or not stored or seconds + refill + 1.1 > expiry then
           ttl = refill < 5e9 and refill * 1.25 + (own and 86402 or 3) or 6.25e9
           ttl = ttl - ttl % 1
-          expiry = clock[1] + ttl
+          expiry = seconds + ttl
           if ttl ~= lastTTL then lastTTL, lastTTLText = ttl, string.format('%d', ttl) end
         end
         call('HSET', key, field, pack(due == stamp and SHORT or LONG, whole, part, stamp, expiry, due))

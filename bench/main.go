@@ -19,8 +19,8 @@ import (
 func main() {
 	only := flag.String("only", "", "run only the work whose name matches this `regexp`; the last is Memory")
 	who := flag.String("who", "", "run only tokenbucket and the peers whose name matches this `regexp`")
-	rounds := flag.Int("rounds", 5, "runs of each contestant")
-	length := flag.Duration("time", time.Second, "length of a run")
+	rounds := flag.Int("rounds", 9, "runs of each contestant")
+	length := flag.Duration("time", 700*time.Millisecond, "length of a run")
 	chart := flag.String("chart", "", "draw the ratios in this SVG `file`")
 	profile := flag.String("cpuprofile", "", "write a CPU profile to this `file`")
 	soak := flag.Duration("soak", 0, "instead, use ever-new keys for this long and print the memory")
@@ -50,7 +50,7 @@ func main() {
 		if wanted.MatchString(s.name) {
 			peers := slices.DeleteFunc(slices.Clone(s.contestants[1:]), func(c contestant) bool { return !peer.MatchString(c.name) })
 			s.contestants = versus(s.contestants[0], peers)
-			results = append(results, result{s, r.run(s, max(*rounds, 1), *length)})
+			results = append(results, r.run(s, max(*rounds, 1), *length))
 			results[len(results)-1].printDetail(out)
 		}
 	}

@@ -134,6 +134,11 @@ func mallocs() float64 {
 	return float64(m.Mallocs)
 }
 
+func middle(values []float64) float64 {
+	slices.Sort(values)
+	return values[len(values)/2]
+}
+
 // median takes the median of each figure, and is wrong if any run was.
 func median(runs []sample) sample {
 	of := func(figure func(sample) float64) float64 {
@@ -141,19 +146,17 @@ func median(runs []sample) sample {
 		for _, s := range runs {
 			values = append(values, figure(s))
 		}
-		slices.Sort(values)
-		return values[len(values)/2]
+		return middle(values)
 	}
 	return sample{
-		of(func(s sample) float64 { return s.perSecond }), of(func(s sample) float64 { return s.p50 }),
-		of(func(s sample) float64 { return s.p99 }), of(func(s sample) float64 { return s.redisCPU }),
+		of(perSecond), of(p50), of(p99), of(func(s sample) float64 { return s.redisCPU }),
 		of(func(s sample) float64 { return s.allocs }), of(func(s sample) float64 { return s.failed }),
 		slices.ContainsFunc(runs, func(s sample) bool { return s.wrong }),
 	}
 }
 
-// run interleaves the contestants, starting each round with another, and returns their medians.
-func (r *rig) run(s scenario, rounds int, length time.Duration) []sample {
+// run interleaves the contestants, starting each round with another.
+func (r *rig) run(s scenario, rounds int, length time.Duration) result {
 	w, runs := s.workload(), make([][]sample, len(s.contestants))
 	for round := range rounds {
 		for i := range s.contestants {
@@ -161,9 +164,9 @@ func (r *rig) run(s scenario, rounds int, length time.Duration) []sample {
 			runs[i] = append(runs[i], r.measure(s, w, s.contestants[i], length))
 		}
 	}
-	var medians []sample
+	res := result{scenario: s, runs: runs}
 	for _, samples := range runs {
-		medians = append(medians, median(samples))
+		res.medians = append(res.medians, median(samples))
 	}
-	return medians
+	return res
 }

@@ -51,17 +51,18 @@ func (r *rig) soak(w io.Writer, length time.Duration) {
 	var wg sync.WaitGroup
 	ctx, stop := context.WithCancel(context.Background())
 	// The shared buckets expire. The local ones outlast the run, so only the bound on keys holds them down.
-	for c, q := range map[*contestant]quota{&shared: {100, time.Second}, &local: {100, time.Hour}} {
-		d, closeIt := c.open(client, q)
-		defer closeIt()
-		for range 64 {
-			wg.Go(func() {
-				for ctx.Err() == nil {
-					_, _ = d(ctx, "user:"+strconv.FormatInt(calls.Add(1), 10)) // only the memory matters
-					runtime.Gosched()
-				}
-			})
-		}
+	inRedis, closeShared := shared.open(client, quota{100, time.Second})
+	defer closeShared()
+	inProcess, closeLocal := local.open(client, quota{100, time.Hour})
+	defer closeLocal()
+	for range 256 {
+		wg.Go(func() {
+			for ctx.Err() == nil {
+				key := "user:" + strconv.FormatInt(calls.Add(1), 10)
+				_, _ = inRedis(ctx, key) // only the memory matters
+				_, _ = inProcess(ctx, key)
+			}
+		})
 	}
 	printf(w, "| Time | New keys so far | Live heap, MB | Redis, MB |\n|--:|--:|--:|--:|\n")
 	start := time.Now()

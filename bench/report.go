@@ -5,12 +5,14 @@ import (
 	"html"
 	"io"
 	"math"
+	"slices"
 	"strconv"
 )
 
-// A result is a scenario and the median of each contestant.
+// A result is a scenario, and each contestant's runs and their median.
 type result struct {
 	scenario
+	runs    [][]sample
 	medians []sample
 }
 
@@ -25,7 +27,27 @@ func (r result) best() int {
 	return best
 }
 
-func (r result) ratio() float64 { return r.medians[0].perSecond / r.medians[r.best()].perSecond }
+// ratios returns the ratio of our figure to the best peer's in each round, sorted. A machine's
+// speed can change between rounds, so a ratio of medians could compare different machines.
+func (r result) ratios(figure func(sample) float64) (ratios []float64) {
+	for round, ours := range r.runs[0] {
+		ratios = append(ratios, figure(ours)/figure(r.runs[r.best()][round]))
+	}
+	slices.Sort(ratios)
+	return ratios
+}
+
+func perSecond(s sample) float64 { return s.perSecond }
+func p50(s sample) float64       { return s.p50 }
+func p99(s sample) float64       { return s.p99 }
+
+func (r result) ratio() float64 { return middle(r.ratios(perSecond)) }
+
+// spread prints the median ratio and the range.
+func (r result) spread(figure func(sample) float64) string {
+	ratios := r.ratios(figure)
+	return fmt.Sprintf("%sx (%s–%s)", short(middle(ratios)), short(ratios[0]), short(ratios[len(ratios)-1]))
+}
 
 // short prints three significant digits.
 func short(x float64) string {
@@ -75,13 +97,14 @@ func printSummary(w io.Writer, results []result) {
 		if r.drained {
 			target += fmt.Sprintf("; 1/100 of the Redis CPU: %s (1/%.0f)", verdict(us.redisCPU*100 <= peer.redisCPU), peer.redisCPU/us.redisCPU)
 		}
-		printf(w, "| %s | %s | %s | %s | %.2fx | %s |\n", r.name, short(us.perSecond), r.contestants[r.best()].name, short(peer.perSecond), r.ratio(), target)
+		printf(w, "| %s | %s | %s | %s | %s | %s |\n", r.name, short(us.perSecond), r.contestants[r.best()].name, short(peer.perSecond), r.spread(perSecond), target)
 	}
-	printf(w, "\n| Latency | p50 µs | Ratio to redis_rate | p99 µs | Ratio to redis_rate | Target |\n|---|--:|--:|--:|--:|---|\n")
+	printf(w, "\n| Against redis_rate | Ratio of decisions/s | p50 µs | Ratio | p99 µs | Ratio | Latency target |\n|---|--:|--:|--:|--:|--:|---|\n")
 	for _, r := range results {
-		if us, peer := r.medians[0], r.medians[1]; r.byLatency {
-			p50, p99 := us.p50/peer.p50, us.p99/peer.p99
-			printf(w, "| %s | %s | %.2fx | %s | %.2fx | at most %gx: %s |\n", r.name, short(us.p50), p50, short(us.p99), p99, r.target, verdict(max(p50, p99) <= r.target))
+		if us := r.medians[0]; r.byLatency {
+			met := max(middle(r.ratios(p50)), middle(r.ratios(p99))) <= r.target
+			printf(w, "| %s | %s | %s | %s | %s | %s | at most %gx: %s |\n",
+				r.name, r.spread(perSecond), short(us.p50), r.spread(p50), short(us.p99), r.spread(p99), r.target, verdict(met))
 		}
 	}
 	printf(w, "\n")
