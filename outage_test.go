@@ -181,6 +181,17 @@ func TestTinyShareStillAdmits(t *testing.T) {
 	})
 }
 
+// libraryGoroutines counts those that the library has started in a bubble, and so not miniredis's.
+func libraryGoroutines() (n int) {
+	buf := make([]byte, 1<<22)
+	for stack := range strings.SplitSeq(string(buf[:runtime.Stack(buf, true)]), "\n\n") {
+		if strings.Contains(stack, "synctest bubble") && strings.Contains(stack, "tokenbucket/internal/") {
+			n++
+		}
+	}
+	return n
+}
+
 func TestHungRedis(t *testing.T) {
 	inBubble(t, func(b bubble) {
 		l, lim := b.fleet(1, tb.WithTimeout(50*ms))[0], tb.PerSecond(1000)
@@ -198,12 +209,12 @@ func TestHungRedis(t *testing.T) {
 		equal(b, "the second call", took(ctx, nil), 50*ms)
 		equal(b, "later calls", took(ctx, nil), 0)
 
-		goroutines := runtime.NumGoroutine()
 		for range 60 {
 			together(100, func(int) { took(ctx, nil) })
 			time.Sleep(sec)
 		}
-		between(b, "goroutines added", runtime.NumGoroutine()-goroutines, -goroutines, 40)
+		// Ten probes at most, and the heartbeat, settling and recovery.
+		between(b, "the limiter's goroutines", libraryGoroutines(), 3, 13)
 		b.restore(l)
 	})
 }
@@ -258,7 +269,8 @@ func TestRefusalsCauseFallbackAndAreLoggedOnce(t *testing.T) {
 	} {
 		inBubble(t, func(b bubble) {
 			var log strings.Builder
-			l := b.fleet(1, tb.WithLogger(slog.New(slog.NewTextHandler(&log, nil))))[0]
+			// The timeout leaves go-redis time to retry a handshake, so that the refusal is the cause.
+			l := b.fleet(1, tb.WithTimeout(time.Minute), tb.WithLogger(slog.New(slog.NewTextHandler(&log, nil))))[0]
 			b.mini.SetError(refusal)
 			for range 30 {
 				equal(b, "Source", must(l.Allow(ctx, "secret", tb.PerSecond(5))).Source, tb.SourceFallback)

@@ -5,7 +5,6 @@ import (
 	"context"
 	"log/slog"
 	"net"
-	"runtime"
 	"sync"
 	"testing"
 	"time"
@@ -58,8 +57,9 @@ func (e *Env) AddInstance(opts ...tokenbucket.Option) *tokenbucket.Limiter {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	client := redis.NewClient(&redis.Options{
-		Addr:   "127.0.0.1:0", // never dialled
-		Dialer: func(context.Context, string, string) (net.Conn, error) { return e.redis.Dial() },
+		Addr:       "127.0.0.1:0", // never dialled
+		MaxRetries: -1,            // a stopped Redis fails the handshake, which go-redis would retry after real sleeps
+		Dialer:     func(context.Context, string, string) (net.Conn, error) { return e.redis.Dial() },
 	})
 	e.t.Cleanup(func() { _ = client.Close() })
 	fake := func(s *settings.Settings) error {
@@ -102,7 +102,7 @@ func (e *Env) Advance(d time.Duration) {
 // between starting a waiter and advancing time.
 func (e *Env) AwaitWaiters(n int) {
 	e.t.Helper()
-	for start := time.Now(); e.waiters() != n; runtime.Gosched() {
+	for start := time.Now(); e.waiters() != n; time.Sleep(100 * time.Microsecond) {
 		if time.Since(start) > patience {
 			e.t.Fatalf("limitertest: %d calls are waiting, want %d", e.waiters(), n)
 		}

@@ -1,6 +1,7 @@
 package fallback
 
 import (
+	"context"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -60,6 +61,7 @@ func (g *Guard) heartbeat() {
 	}
 }
 
+// join outlasts Close, which waits for it: one that was abandoned could land after Leave.
 func (g *Guard) join() bool {
-	return g.Store.Shard(remote.FleetKey).Phase() != remote.Down && g.Store.Join(g.life) == nil
+	return g.Store.Shard(remote.FleetKey).Phase() != remote.Down && g.Store.Join(context.Background()) == nil
 }

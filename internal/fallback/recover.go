@@ -2,7 +2,6 @@ package fallback
 
 import (
 	"context"
-	"runtime"
 	"time"
 
 	"github.com/tokenbucket/tokenbucket/internal/remote"
@@ -110,9 +109,8 @@ func (g *Guard) catchUp() {
 		for g.InFallback() && g.life.Err() == nil {
 			select {
 			case g.hurry <- struct{}{}:
-			default:
+			case <-time.After(100 * time.Microsecond):
 			}
-			runtime.Gosched()
 		}
 		g.settle()
 		if g.Store.Member {
