@@ -53,7 +53,7 @@ func (r *Rule) OnOwnTimeline() *Rule {
 	return &own
 }
 
-// name is the version, the timeline and four varints. Text would take a third more of Redis's memory.
+// name is the version, the timeline and four varints. Text would take more of Redis's memory.
 func (r *Rule) name() string {
 	name := []byte{FormatVersion, 's'}
 	if r.Own {

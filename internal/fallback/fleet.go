@@ -1,7 +1,6 @@
 package fallback
 
 import (
-	"context"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -61,7 +60,6 @@ func (g *Guard) heartbeat() {
 	}
 }
 
-// join outlasts Close, which waits for it: one that was abandoned could land after Leave.
 func (g *Guard) join() bool {
-	return g.Store.Shard(remote.FleetKey).Phase() != remote.Down && g.Store.Join(context.Background()) == nil
+	return g.Store.Shard(remote.FleetKey).Phase() != remote.Down && g.Store.Join() == nil
 }

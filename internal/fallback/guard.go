@@ -85,7 +85,7 @@ func (g *Guard) Close() {
 	g.running.Wait()
 	g.settle()
 	if g.Store.Member && g.Store.Shard(remote.FleetKey).Phase() != remote.Down {
-		_ = g.Store.Leave(context.Background()) // membership lapses by itself otherwise
+		_ = g.Store.Leave() // membership lapses by itself otherwise
 	}
 	g.Store.Close()
 	g.table.Close()

@@ -33,8 +33,11 @@ type grant struct {
 	latest atomic.Int64 // the time of the last call, on the caller's timeline
 }
 
+// end returns when a grant stops being spent.
+func (f *Front) end(g *grant) moment { return g.bought.add(f.term * 3 / 4) }
+
 func (f *Front) covers(g *grant, left, n int64, now moment) bool {
-	return left > 0 && left >= n && now.before(g.bought.add(f.term*3/4))
+	return left > 0 && left >= n && now.before(f.end(g))
 }
 
 // spend admits the op from the lease, if that covers it.
@@ -108,7 +111,7 @@ func (f *Front) buy(l *lease, g *grant) {
 	l.buying = false
 	wanted := bought && l.key == g.item.Key && g.item.Source == bucket.FromRedis && !f.closing.Load()
 	if wanted {
-		g.stop = f.clock.AfterFunc(bucket.Duration(g.bought.clock+f.term*3/4-f.clock.Now()), func() { f.release(l, g) })
+		g.stop = f.clock.AfterFunc(bucket.Duration(f.end(g).clock-f.clock.Now()), func() { f.release(l, g) })
 		l.held.Store(g)
 	}
 	l.mu.Unlock()

@@ -26,11 +26,12 @@ func FleetSize(ctx context.Context, client redis.Cmdable, prefix string) (int64,
 }
 
 // Join counts this instance in the fleet for the next few seconds.
-func (s *Store) Join(ctx context.Context) error { return s.enrol(ctx, membership) }
+func (s *Store) Join() error { return s.enrol(membership) }
 
 // Leave takes this instance out of the fleet.
-func (s *Store) Leave(ctx context.Context) error { return s.enrol(ctx, 0) }
+func (s *Store) Leave() error { return s.enrol(0) }
 
-func (s *Store) enrol(ctx context.Context, d time.Duration) error {
-	return s.Shard(FleetKey).Do(ctx, &bucket.Op{Kind: enrol}, []bucket.Item{{Key: FleetKey, N: d.Microseconds()}})
+// enrol cannot be abandoned, since a Join that was could land after Leave.
+func (s *Store) enrol(d time.Duration) error {
+	return s.Shard(FleetKey).Do(context.Background(), &bucket.Op{Kind: enrol}, []bucket.Item{{Key: FleetKey, N: d.Microseconds()}})
 }

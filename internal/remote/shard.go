@@ -14,9 +14,9 @@ import (
 
 const (
 	maxBatchItems = 512 // keeps one script call to about a millisecond of Redis's time
-	minSplit      = 32
+	minSplit      = 32  // items below which a batch is not worth dividing
 	maxWindow     = 16
-	foldFactor    = 8
+	foldFactor    = 8  // calls for each key at which Redis has little to do
 	maxStuck      = 64 // workers still waiting on a batch that has timed out
 	// rttPerBatch is how much round trip justifies one more batch in flight. On a short round
 	// trip, few large batches are fastest; on a long one, queueing behind a batch costs too much.
@@ -121,12 +121,12 @@ func (s *Shard) work() {
 	for b := s.take(); b != nil; b = s.take() {
 		start := s.store.uptime()
 		t.send(s, b)
-		rtt := s.store.uptime() - start
-		if !s.land(b, rtt, t.keys()) {
+		rtt, keys := s.store.uptime()-start, t.keys()
+		if !s.land(b, rtt, keys) {
 			return
 		}
 		t.deliver(s, rtt)
-		yield := len(b.calls) > 1 && len(b.calls) < foldFactor*t.keys()
+		yield := len(b.calls) > 1 && len(b.calls) < foldFactor*keys
 		s.recycle(b)
 		if yield {
 			// The callers just woken are likely to call again: let them fill the next batch.
