@@ -11,6 +11,11 @@ const (
 	probeInterval = 100 * time.Millisecond
 	// grace is how long a shard stays Rejoining, for the other instances to find it and settle up.
 	grace = 250 * time.Millisecond
+	// When keys have moved to another server, each instance has to refresh its client's topology
+	// to find them, and go-redis can spend most of a second on the dead one first. These stand in
+	// for probeInterval and grace then.
+	movedLag   = 600 * time.Millisecond
+	movedGrace = 2 * time.Second
 
 	// A probe of a hung server holds a connection until go-redis gives up on it. Meanwhile a few
 	// more go out, in case only that connection is dead.
@@ -52,7 +57,11 @@ func (g *Guard) recover(shard *remote.Shard, key string) bool {
 			g.Go(func() { g.join() })
 		}
 		g.settle()
-		if g.scale() > 1 && !g.pause(grace) {
+		wait := grace
+		if g.moved(key, shard) {
+			wait = movedGrace
+		}
+		if g.scale() > 1 && !g.pause(wait) {
 			break
 		}
 		if shard.Advance(remote.Rejoining, remote.Up) {
@@ -60,6 +69,11 @@ func (g *Guard) recover(shard *remote.Shard, key string) bool {
 		}
 	}
 	return false
+}
+
+// moved reports whether a key has left a shard whose server was known.
+func (g *Guard) moved(key string, from *remote.Shard) bool {
+	return from.Addr() != "" && g.Store.Shard(key) != from
 }
 
 // awaitWrite returns true once the server that holds key accepts a write. After a failover that

@@ -67,7 +67,13 @@ func (g *Guard) bill(e *entry) bill {
 	}
 	share.Advance(rule, now)
 	l.seen.Advance(rule, now)
-	l.forgive(&share, g.scale(), now-share.Due < grace.Microseconds())
+	lag := probeInterval
+	if now-share.Due >= grace.Microseconds() { // not in use
+		lag = 0
+	} else if g.moved(e.Key(), l.shard) {
+		lag = movedLag
+	}
+	l.forgive(&share, g.scale(), lag)
 
 	// The ceiling matters only if Redis has lost the key, as in a restart without persistence.
 	change := bucket.Charge(0)

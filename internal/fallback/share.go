@@ -1,6 +1,8 @@
 package fallback
 
 import (
+	"time"
+
 	"github.com/tokenbucket/tokenbucket/internal/bucket"
 	"github.com/tokenbucket/tokenbucket/internal/memory"
 	"github.com/tokenbucket/tokenbucket/internal/remote"
@@ -102,19 +104,19 @@ func (l *ledger) record(op *bucket.Op, it *bucket.Item, before *bucket.State, ho
 	}
 	if spent != 0 {
 		l.owed += spent
-		l.forgive(&it.State, it.Scale, true)
+		l.forgive(&it.State, it.Scale, movedLag) // the most that the bill may need
 	}
 }
 
 // forgive drops the part of the debt that the share has earned back.
 //
-// Instances return up to a probe interval apart, and Redis refills meanwhile while the late ones
-// still spend that same refill. So a share that is in use forgives one interval late.
-func (l *ledger) forgive(share *bucket.State, scale int64, inUse bool) {
+// Instances return up to lag apart, and Redis refills meanwhile while the late ones still spend
+// that same refill. So a share that is in use forgives that much later.
+func (l *ledger) forgive(share *bucket.State, scale int64, lag time.Duration) {
 	r := share.Rule
 	missing := r.Sub(r.Cap, share.Balance)
-	if inUse && scale > 1 && !r.Own {
-		missing = r.Add(missing, r.Earned(probeInterval.Microseconds()))
+	if scale > 1 && !r.Own {
+		missing = r.Add(missing, r.Earned(lag.Microseconds()))
 	}
 	l.owed = min(l.owed, r.Float(missing)/float64(scale))
 }
