@@ -20,7 +20,6 @@ import (
 	tb "github.com/tokenbucket/tokenbucket"
 	"github.com/tokenbucket/tokenbucket/internal/clock"
 	"github.com/tokenbucket/tokenbucket/internal/servers"
-	"github.com/tokenbucket/tokenbucket/internal/settings"
 )
 
 const (
@@ -138,7 +137,7 @@ type env struct {
 }
 
 func open(t *testing.T, b backend) *env {
-	e := &env{T: t, backend: b, clock: new(clock.Manual), prefix: fmt.Sprintf("t%d:", prefixes.Add(1))}
+	e := &env{T: t, backend: b, clock: clock.NewManual(nil), prefix: fmt.Sprintf("t%d:", prefixes.Add(1))}
 	if b.connect != nil {
 		e.newClient = b.connect(e)
 		e.admin = e.client()
@@ -163,16 +162,9 @@ func (e *env) client() redis.UniversalClient {
 	return c
 }
 
-func fakeTime(f clock.Fake) tb.Option {
-	return func(s *settings.Settings) error {
-		s.Fake = f
-		return nil
-	}
-}
-
 // instance returns another limiter on the env's buckets, with calls and waits on the env's clock.
 func (e *env) instance(opts ...tb.Option) *tb.Limiter {
-	return e.plain(append([]tb.Option{tb.WithClock(e.clock.Now), fakeTime(e.clock)}, opts...)...)
+	return e.plain(append([]tb.Option{tb.WithClock(e.clock.Elapsed), tb.FakeTime(e.clock)}, opts...)...)
 }
 
 // plain is instance on the shared timeline. A local backend has only one limiter.
@@ -195,7 +187,7 @@ func (e *env) on(client redis.UniversalClient, opts ...tb.Option) *tb.Limiter {
 }
 
 // at moves the clock forward to a time.
-func (e *env) at(now time.Duration) { e.clock.Advance(now - e.clock.Now()) }
+func (e *env) at(now time.Duration) { e.clock.Advance(now - e.clock.Elapsed()) }
 
 func (e *env) source() tb.Source {
 	if e.connect == nil {

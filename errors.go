@@ -9,13 +9,22 @@ import (
 // Errors to match with [errors.Is]. No error of this package contains a key.
 var (
 	// ErrInvalid is a bad argument, which the message names. Nothing has changed.
-	ErrInvalid = bucket.ErrInvalid
+	ErrInvalid = errInvalid
 	// ErrTimeRegression is an AllowAt with a time before the latest that the bucket has seen.
-	ErrTimeRegression = bucket.ErrTimeRegression
+	ErrTimeRegression = errTimeRegression
 	// ErrExceedsCapacity is a wait for more tokens than the bucket can hold.
 	ErrExceedsCapacity = errors.New("tokenbucket: cost exceeds the capacity")
 	// ErrUnavailable means that Redis failed, under [FailClosed] or in Reset or Inspect.
-	ErrUnavailable = bucket.ErrUnavailable
+	ErrUnavailable = errUnavailable
+	// ErrDamaged is a key in Redis that holds something other than a bucket that this release
+	// can read. The key is left as it is.
+	ErrDamaged = errDamaged
 	// ErrClosed is a call after Close, or a wait that Close ended.
-	ErrClosed = bucket.ErrClosed
+	ErrClosed = errClosed
+)
+
+// These keep an internal package out of the documentation above.
+var (
+	errInvalid, errTimeRegression         = bucket.ErrInvalid, bucket.ErrTimeRegression
+	errUnavailable, errDamaged, errClosed = bucket.ErrUnavailable, bucket.ErrDamaged, bucket.ErrClosed
 )

@@ -289,6 +289,8 @@ func TestReshardLosesAndDoublesNothing(t *testing.T) {
 			}
 		})
 	}
+	e.instance()
+	eventually(t, "heartbeats work under the ACL", func() bool { return l.Stats().FleetSize == 2 })
 	from, slot := cluster.Owner("{moving}")
 	to, _ := cluster.Owner(e.prefix + keyAwayFrom(e, cluster, "{moving}"))
 	underLoad := func() {

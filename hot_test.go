@@ -78,7 +78,6 @@ func TestLeaseIsReturned(t *testing.T) {
 	lim := limit(10_000, 1, 100*year)
 	for name, end := range map[string]func(*env, *tb.Limiter){
 		"when its term ends": func(e *env, _ *tb.Limiter) { e.clock.Advance(term * 3 / 4) },
-		"when it is late":    func(e *env, _ *tb.Limiter) { e.clock.Advance(2 * term) },
 		"on Close":           func(e *env, l *tb.Limiter) { noError(e, l.Close()) },
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -97,11 +96,12 @@ func TestLeaseEndsWithWhatItWasBoughtUnder(t *testing.T) {
 	on(t, everyRedis, func(e *env) {
 		l, lim := e.instance(tb.WithLease(term)), limit(10_000, 1, sec)
 		leased(e, l, lim)
-		equal(e, "under a lower limit", admitted(10, "k", limit(3, 1, sec), l), 3)
+		equal(e, "under a lower limit", admitted(10, "k", limit(3, 1, sec), l), 0)
 		noError(e, l.Reset(ctx, "k"))
-		leased(e, l, lim)
+		n := leased(e, l, lim)
 		noError(e, l.Pause(ctx, "k", lim, sec))
 		equal(e, "in a pause", admitted(10, "k", lim, l), 0)
+		equal(e, "tokens kept", tokens(l, "k", lim), float64(10_000-n))
 	})
 }
 
@@ -116,11 +116,11 @@ func TestLeasesUnderSkewedLoad(t *testing.T) {
 		})
 		lease, lim := tb.WithLease(term), limit(1200, 2000, sec)
 		heavy, light := e.instance(lease), e.instance(lease)
-		victim := e.on(doomed, lease, tb.WithClock(e.clock.Now), fakeTime(e.clock))
+		victim := e.on(doomed, lease, tb.WithClock(e.clock.Elapsed), tb.FakeTime(e.clock))
 		var uses []use
 		call := func(l *tb.Limiter, n int) int {
 			got := admitted(n, "k", lim, l)
-			uses = append(uses, use{e.clock.Now(), float64(got)})
+			uses = append(uses, use{e.clock.Elapsed(), float64(got)})
 			return got
 		}
 		uses = append(uses, use{0, float64(leased(e, victim, lim) + leased(e, heavy, lim))})

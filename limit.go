@@ -1,6 +1,7 @@
 package tokenbucket
 
 import (
+	"fmt"
 	"time"
 
 	"github.com/tokenbucket/tokenbucket/internal/bucket"
@@ -40,4 +41,15 @@ func (l Limit) WithCapacity(c float64) Limit {
 
 // Validate returns an [ErrInvalid] unless the capacity is above 0 and at most 1e12, the period is
 // positive, and the rate is from one a century to 1e12 a second.
-func (l Limit) Validate() error { return bucket.Limit(l).Validate() }
+func (l Limit) Validate() error {
+	const minPerSecond, maxPerSecond = 0.01 / float64(bucket.Year/time.Second), 1e12
+	switch perSecond := l.Rate / l.Per.Seconds(); {
+	case !(l.Capacity > 0 && l.Capacity <= bucket.MaxCapacity):
+		return bucket.Invalid(fmt.Sprintf("capacity must be above 0 and at most 1e12, got Capacity %v", l.Capacity))
+	case l.Per <= 0:
+		return bucket.Invalid(fmt.Sprintf("period must be positive, got Per %v", l.Per))
+	case !(perSecond >= minPerSecond && perSecond <= maxPerSecond):
+		return bucket.Invalid(fmt.Sprintf("rate must be from one a century to 1e12 a second, got Rate %v in %v", l.Rate, l.Per))
+	}
+	return nil
+}

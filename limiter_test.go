@@ -1,6 +1,6 @@
 package tokenbucket_test
 
-// The behaviour suite. Every test here runs on every backend that it applies to.
+// The behaviour suite, with change_test.go and wait_test.go. Every test runs on every backend that it applies to.
 
 import (
 	"context"
@@ -210,7 +210,7 @@ func TestBadOptions(t *testing.T) {
 
 func TestCrowdGetsExactlyTheCapacity(t *testing.T) {
 	lim := limit(1000, 1, sec)
-	crowd := func(t *testing.T, allow func(i int) bool) {
+	rush := func(t *testing.T, allow func(i int) bool) {
 		var total atomic.Int64
 		together(64, func(i int) {
 			for range 25 {
@@ -223,14 +223,14 @@ func TestCrowdGetsExactlyTheCapacity(t *testing.T) {
 	}
 	t.Run("bucket", func(t *testing.T) {
 		b := must(tb.NewBucket(limit(1000, 1, day)))
-		crowd(t, func(int) bool { return b.Allow() })
+		rush(t, func(int) bool { return b.Allow() })
 	})
 	on(t, everyBackend, func(e *env) {
 		var ls [8]*tb.Limiter
 		for i := range ls {
 			ls[i] = e.instance()
 		}
-		crowd(e.T, func(i int) bool { return must(ls[i%8].Allow(ctx, "k", lim)).Allowed })
+		rush(e.T, func(i int) bool { return must(ls[i%8].Allow(ctx, "k", lim)).Allowed })
 	})
 }
 
@@ -264,21 +264,6 @@ func TestTimelinesDoNotMix(t *testing.T) {
 		equal(e, "Remaining", must(l.Peek(ctx, "shared", lim)).Remaining, 4)
 		noError(e, l.Reset(ctx, "own"))
 		equal(e, "Remaining after Reset", must(l.Allow(ctx, "own", lim)).Remaining, 4)
-	})
-}
-
-func TestLimitChanges(t *testing.T) {
-	on(t, everyBackend, func(e *env) {
-		l := e.instance()
-		must(l.Allow(ctx, "lowered", limit(100, 1, sec)))
-		equal(e, "left of a lower capacity", must(l.Allow(ctx, "lowered", limit(10, 1, sec))).Tokens, 9)
-		equal(e, "left of a higher capacity", must(l.Allow(ctx, "lowered", limit(50, 1, sec))).Tokens, 8)
-
-		must(l.AllowN(ctx, "faster", limit(100, 1, sec), 100))
-		e.at(5 * sec)
-		equal(e, "earned at the old rate", must(l.AllowN(ctx, "faster", limit(100, 10, sec), 0)).Tokens, 5)
-		e.at(6 * sec)
-		equal(e, "then at the new", tokens(l, "faster", limit(100, 10, sec)), 15)
 	})
 }
 
@@ -349,15 +334,37 @@ func TestAllowUpTo(t *testing.T) {
 	})
 }
 
-func TestPausesDoNotAddUp(t *testing.T) {
+func TestPause(t *testing.T) {
 	on(t, everyBackend, func(e *env) {
-		l, lim := e.instance(), limit(10, 3, sec)
-		for _, d := range []time.Duration{5 * sec, 5 * sec, 2 * sec} {
-			noError(e, l.Pause(ctx, "k", lim, d))
+		l, lim := e.instance(), tb.PerDay(1000)
+		r := must(l.Reserve(ctx, 0, tb.Request{Key: "k", Limit: lim, N: 3}))
+		for _, d := range []time.Duration{sec, sec, 200 * ms} { // they do not add up
+			noError(e, l.Pause(ctx, "k", tb.PerSecond(1), d))
 		}
-		equal(e, "RetryAfter", must(l.Allow(ctx, "k", lim)).RetryAfter, 5*sec)
-		e.at(5 * sec)
-		equal(e, "admitted at the end", admitted(5, "k", lim, l), 1)
+		noError(e, r.Settle(ctx, 1))
+		equal(e, "after a refund", must(l.Allow(ctx, "k", lim)), tb.Result{Remaining: 999, Tokens: 999, RetryAfter: sec, ResetAfter: 86400 * ms, Source: e.source()})
+		equal(e, "a cost of nothing", must(l.AllowN(ctx, "k", lim, 0)).Allowed, true)
+		e.at(sec - us)
+		equal(e, "under another limit", must(l.AllowUpTo(ctx, "k", lim.WithCapacity(2000), 5)).RetryAfter, us)
+		e.at(sec)
+		equal(e, "at the end", must(l.AllowUpTo(ctx, "k", lim, 5000)).Taken, 999)
+
+		noError(e, l.Pause(ctx, "new", lim, time.Hour))
+		equal(e, "a new key", must(l.Peek(ctx, "new", lim)).RetryAfter, time.Hour)
+		noError(e, l.Reset(ctx, "new"))
+		equal(e, "after Reset", admitted(1, "new", lim, l), 1)
+	})
+}
+
+func TestReservationsInAPauseDoNotPileUp(t *testing.T) {
+	on(t, everyBackend, func(e *env) {
+		l, req := e.instance(), tb.Request{Key: "k", Limit: limit(2, 1, sec), N: 1}
+		noError(e, l.Pause(ctx, "k", req.Limit, time.Minute))
+		equal(e, "OK with too little patience", must(l.Reserve(ctx, 59*sec, req)).OK(), false)
+		for _, turn := range []time.Duration{60 * sec, 60 * sec, 61 * sec, 62 * sec} {
+			e.clock.Advance(10 * sec)
+			equal(e, "turn", e.clock.Elapsed()+must(l.Reserve(ctx, time.Hour, req)).Delay(), turn)
+		}
 	})
 }
 
@@ -477,76 +484,19 @@ func TestCancel(t *testing.T) {
 	})
 }
 
-func TestWaitingCallHoldsItsPlaceEverywhere(t *testing.T) {
-	tagged(t, func(e *env, user, tenant tb.Request) {
+func TestWaitOnOneLimitHoldsNoPlaceOnOthers(t *testing.T) {
+	tagged(t, func(e *env, user, shared tb.Request) {
+		user.Limit, user.N, shared.Limit, shared.N = tb.PerMinute(2), 1, tb.PerSecond(1000), 1
 		l := e.instance()
-		must(l.AllowAll(ctx, user))
-		r := must(l.Reserve(ctx, time.Hour, user, tenant))
-		equal(e, "Delay", r.Delay(), 2*sec)
+		admitted(2, user.Key, user.Limit, l)
+		r := must(l.Reserve(ctx, time.Minute, user, shared))
+		equal(e, "Delay", r.Delay(), 30*sec)
+		for _, want := range []int64{999, 1000, 1000} {
+			equal(e, "taken by other users", must(l.AllowUpTo(ctx, shared.Key, shared.Limit, 5000)).Taken, want)
+			e.clock.Advance(sec)
+		}
 		noError(e, r.Cancel(ctx))
-		equal(e, "after Cancel", tokens(l, tenant.Key, tenant.Limit), 10)
-
-		must(l.Reserve(ctx, time.Hour, user, tenant))
-		e.at(2 * sec)
-		equal(e, "beside the call when it proceeds", admitted(10, tenant.Key, tenant.Limit, l), 7)
-	})
-}
-
-// waitFor starts a waiter and returns once it is blocked.
-func waitFor(ctx context.Context, e *env, l *tb.Limiter, lim tb.Limit) <-chan error {
-	done, before := make(chan error, 1), l.Stats().Waiters
-	go func() { done <- l.Wait(ctx, "k", lim) }()
-	eventually(e, "the waiter blocks", func() bool { return l.Stats().Waiters > before })
-	return done
-}
-
-func TestWaitersProceedInTurn(t *testing.T) {
-	on(t, everyBackend, func(e *env) {
-		ls, lim := []*tb.Limiter{e.instance(), e.instance(), e.instance()}, limit(1, 5, sec)
-		noError(e, ls[0].Wait(ctx, "k", lim))
-		var waiters []<-chan error
-		for k := range 100 {
-			waiters = append(waiters, waitFor(ctx, e, ls[k%3], lim))
-		}
-		for k, done := range waiters {
-			due := time.Duration(k+1) * 200 * ms
-			e.at(due - us)
-			must(ls[0].Peek(ctx, "k", lim)) // a round trip's time in which to proceed wrongly
-			equal(e, "proceeded early", len(done), 0)
-			e.at(due)
-			noError(e, <-done)
-		}
-	})
-}
-
-func TestHopelessWaitFailsAtOnce(t *testing.T) {
-	on(t, everyBackend, func(e *env) {
-		l, lim := e.instance(), limit(1, 1, time.Hour)
-		must(l.Allow(ctx, "k", lim))
-		hurried, cancel := context.WithTimeout(ctx, 6*time.Minute)
-		defer cancel()
-		isError(e, l.Wait(hurried, "k", lim), context.DeadlineExceeded)
-		isError(e, l.WaitN(ctx, "k", lim, 2), tb.ErrExceedsCapacity)
-		equal(e, "tokens", tokens(l, "k", lim), 0)
-	})
-}
-
-func TestCancelledWaiter(t *testing.T) {
-	on(t, everyBackend, func(e *env) {
-		l, lim := e.instance(), limit(1, 1, sec)
-		must(l.Allow(ctx, "k", lim))
-		forA, cancelA := context.WithCancel(ctx)
-		a := waitFor(forA, e, l, lim)
-		waitFor(ctx, e, l, lim) // B, due at 2 s
-		cancelA()
-		isError(e, <-a, context.Canceled)
-
-		forD, cancelD := context.WithCancel(ctx)
-		d := waitFor(forD, e, l, lim)
-		equal(e, "D is due after B", tokens(l, "k", lim), -3)
-		cancelD()
-		isError(e, <-d, context.Canceled)
-		eventually(e, "the last waiter gives back", func() bool { return tokens(l, "k", lim) == -2 })
+		equal(e, "the user's tokens after Cancel", tokens(l, user.Key, user.Limit), 0.1)
 	})
 }
 
@@ -560,10 +510,10 @@ func TestClose(t *testing.T) {
 		_, err := l.Allow(ctx, "k", lim)
 		isError(e, err, tb.ErrClosed)
 		isError(e, r.Settle(ctx, 0), tb.ErrClosed)
+		isError(e, l.Wait(ctx, "k", lim), tb.ErrClosed)
 		noError(e, l.Close())
 		if e.connect != nil {
-			other := e.instance()
-			eventually(e, "the waiter gives back", func() bool { return tokens(other, "k", lim) == 0 })
+			equal(e, "tokens once the waiter has given back", tokens(e.instance(), "k", lim), 0)
 		}
 	})
 }
@@ -580,7 +530,7 @@ func TestStatsAndObserver(t *testing.T) {
 		s := l.Stats()
 		equal(e, "counts", [3]uint64{s.Allowed[e.source()], s.Denied[e.source()], s.Errors}, [3]uint64{2, 1, 1})
 		equal(e, "LocalKeys", s.LocalKeys, 1)
-		equal(e, "round trips were counted", s.RedisLatency.Count >= 5 && s.BatchSize.AtMost[2] >= 5, e.connect != nil)
+		equal(e, "round trips were counted", s.RedisLatency.Count == 5 && s.BatchSize.AtMost[1] == 5, e.connect != nil)
 		equal(e, "events", len(events), 4)
 		equal(e, "a denial", events[2], tb.Event{Key: "k", Limit: lim, Result: tb.Result{RetryAfter: sec, ResetAfter: 2 * sec, Source: e.source()}})
 		equal(e, "an error", events[3], tb.Event{Key: "k", Limit: lim, Err: err})

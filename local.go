@@ -1,95 +1,91 @@
 package tokenbucket
 
 import (
+	"cmp"
 	"context"
-	"sync"
 	"time"
 
 	"github.com/tokenbucket/tokenbucket/internal/bucket"
 	"github.com/tokenbucket/tokenbucket/internal/clock"
 	"github.com/tokenbucket/tokenbucket/internal/memory"
+	"github.com/tokenbucket/tokenbucket/internal/queue"
 )
 
 // NewLocal returns a Limiter whose buckets are in this process. It decides exactly as one from
 // [New] does, drops buckets once they are full, and holds at most [WithMaxKeys] of them.
 func NewLocal(opts ...Option) (*Limiter, error) {
-	l, err := newLimiter(opts)
+	c, err := configure(opts)
 	if err != nil {
 		return nil, err
 	}
-	l.local = memory.New[struct{}](l.settings.MaxKeys, l.clock)
+	l := newLimiter(c)
+	l.local = memory.New[struct{}](c.maxKeys, c.clocks.Buckets)
 	return l, nil
 }
 
-// takeKnown is a short cut for the commonest call on a local limiter: a key that is already under
-// the same limit, which is therefore valid. It reports false, having done nothing, for any other.
-func (l *Limiter) takeKnown(ctx context.Context, key string, limit Limit, n int64, r *Result) bool {
-	if n < 0 || l.ownClock() || l.settings.Observe != nil || l.waiters.closed.Load() || ctx.Err() != nil {
+// allowPlain tries the table's short cut. It reports false, having done nothing, if the call needs more than that.
+func (l *Limiter) allowPlain(ctx context.Context, r *Result, key string, limit Limit, least, most int64) bool {
+	if l.local == nil || l.config.ownClock != nil || l.config.observe != nil || l.switches.watching(key) || l.ready(ctx) != nil {
 		return false
 	}
-	now := l.clock.Now()
-	e := l.local.TryLock(key)
-	if e == nil {
+	rule, err := l.rules.get(limit, false)
+	if err != nil || least <= 0 || least > rule.Cap.Whole {
 		return false
 	}
-	s := &e.State
-	known := s.Rule.Limit == bucket.Limit(limit) && !s.Rule.Own
-	if known {
-		s.Advance(s.Rule, now)
-		r.Allowed, r.Source = s.Take(n), SourceLocal
-		r.setBalance(s)
-		if c := l.counts.mine(); r.Allowed {
-			r.Taken = n
-			c.allowed[SourceLocal].Add(1)
-		} else {
-			r.RetryAfter = bucket.Duration(s.Wait(n, 1))
-			c.denied[SourceLocal].Add(1)
-			e.Used(true)
-		}
+	taken, left, plain := l.local.TakePlain(key, rule, l.config.clocks.Buckets.Now(), least, most)
+	if !plain {
+		return false
 	}
-	l.local.Unlock(e)
-	return known
+	r.Allowed, r.Taken, r.Source = taken > 0, taken, SourceLocal
+	if c := l.counts.mine(); r.Allowed {
+		c.allowed[SourceLocal].Add(1)
+	} else {
+		c.denied[SourceLocal].Add(1)
+		r.RetryAfter = bucket.Duration(rule.Until(left, bucket.Amount{Whole: least}))
+	}
+	r.setBalance(rule, left)
+	return true
 }
 
 // A Bucket is one bucket in this process. It is safe for concurrent use.
 //
 // Its first call chooses its timeline: AllowAt the caller's, any other the monotonic clock.
 type Bucket struct {
-	clock       *clock.Clock
+	clock       *clock.Real
 	shared, own *bucket.Rule
-	_           [40]byte
+	queues      *queue.Set
+	_           [32]byte
 
-	// These have a cache line to themselves, the only one that cores pass around.
-	mu    sync.Mutex
-	state bucket.State
-	_     [16]byte
+	entry memory.Entry[struct{}] // has a cache line to itself, the only one that cores pass around
 }
 
 // NewBucket returns a full bucket.
 func NewBucket(limit Limit) (*Bucket, error) {
-	shared, err := bucket.Compile(bucket.Limit(limit), false)
-	if err != nil {
+	if err := limit.Validate(); err != nil {
 		return nil, err
 	}
-	return &Bucket{clock: clock.New(nil), shared: shared, own: shared.OnOwnTimeline()}, nil
+	shared := bucket.Compile(limit.Capacity, limit.Rate, limit.Per, false)
+	b := &Bucket{clock: clock.New(), shared: &shared, own: new(shared.OnTimeline(true))}
+	b.queues = queue.New(bucketForWaiters{b}, b.clock)
+	return b, nil
 }
 
 // Allow takes one token if there is one. It reports false on a bucket that AllowAt has used.
 func (b *Bucket) Allow() bool {
 	now := b.clock.Now()
-	b.mu.Lock()
-	ok := b.state.Rule != b.own
-	if ok {
-		b.state.Advance(b.shared, now)
-		ok = b.state.Take(1)
+	b.entry.Lock()
+	taken, _, plain := b.entry.TakePlain(b.shared, now, 1, 1)
+	b.entry.Unlock()
+	if plain {
+		return taken > 0
 	}
-	b.mu.Unlock()
-	return ok
+	r, _ := b.AllowN(1)
+	return r.Allowed
 }
 
 // AllowN takes n tokens if there are that many.
 func (b *Bucket) AllowN(n int64) (Result, error) {
-	return b.allow(&bucket.Op{Now: b.clock.Now()}, b.shared, n)
+	return b.allow(bucket.Ask{Target: bucket.Target{Rule: b.shared, Now: b.clock.Now()}}, n)
 }
 
 // AllowAt is AllowN on the caller's timeline, as in [Limiter.AllowAt].
@@ -98,46 +94,57 @@ func (b *Bucket) AllowAt(n int64, now time.Duration) (Result, error) {
 	if err != nil {
 		return Result{}, err
 	}
-	return b.allow(&bucket.Op{Now: at, Strict: true}, b.own, n)
+	return b.allow(bucket.Ask{Target: bucket.Target{Rule: b.own, Now: at}, Strict: true}, n)
 }
 
 // Wait is WaitN for one token.
 func (b *Bucket) Wait(ctx context.Context) error { return b.WaitN(ctx, 1) }
 
-// WaitN takes n tokens and blocks until they are due, as in [Limiter.WaitN].
+// WaitN blocks until it has taken n tokens, as in [Limiter.WaitN].
 func (b *Bucket) WaitN(ctx context.Context, n int64) error {
 	n, err := bucket.Cost(n)
-	if err != nil {
+	if err = cmp.Or(err, ctx.Err()); err != nil {
 		return err
 	}
-	return wait(ctx, b, b.clock, nil, []bucket.Item{{Rule: b.shared, N: n}})
+	o, err := b.queues.Wait(ctx, bucket.Target{Rule: b.shared}, n)
+	return waitError(&o, err)
 }
 
-func (b *Bucket) allow(op *bucket.Op, rule *bucket.Rule, n int64) (r Result, err error) {
-	items := [1]bucket.Item{{Rule: rule}}
-	if items[0].N, err = bucket.Cost(n); err != nil {
+func (b *Bucket) allow(a bucket.Ask, n int64) (r Result, err error) {
+	if a.N, err = bucket.Cost(n); err != nil {
 		return r, err
 	}
-	if err = b.do(op, items[:]); err == nil {
-		r.set(op, &items[0])
+	d, err := b.take(a, make(bucket.Decision, 0, 1))
+	if err == nil {
+		r.set(&a, &d[0])
 	}
 	return r, err
 }
 
-func (b *Bucket) doNow(ctx context.Context, op *bucket.Op, items []bucket.Item) error {
-	if err := ctx.Err(); err != nil {
-		return err
-	}
-	op.Now = b.clock.Now()
-	return b.do(op, items)
+func (b *Bucket) take(a bucket.Ask, into bucket.Decision) (bucket.Decision, error) {
+	b.entry.Lock()
+	defer b.entry.Unlock()
+	return memory.Take([]*memory.Entry[struct{}]{&b.entry}, []bucket.Ask{a}, into)
 }
 
-func (b *Bucket) do(op *bucket.Op, items []bucket.Item) error {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	it := &items[0]
-	it.State, it.Source = b.state, bucket.FromLocal
-	err := op.Apply(items)
-	b.state = it.State
-	return err
+// bucketForWaiters is a Bucket as its queue sees it.
+type bucketForWaiters struct{ *Bucket }
+
+func (b bucketForWaiters) Take(_ context.Context, a bucket.Ask) (bucket.Outcome, error) {
+	a.Now = b.clock.Now()
+	return only(b.take(a, make(bucket.Decision, 0, 1)))
+}
+
+func (b bucketForWaiters) Peek(_ context.Context, a bucket.Ask) (bucket.Outcome, error) {
+	a.Now = b.clock.Now()
+	b.entry.Lock()
+	defer b.entry.Unlock()
+	return bucket.Peek(b.entry.Load(), &a)
+}
+
+func (b bucketForWaiters) Amend(_ context.Context, t bucket.Target, change bucket.Change) (bucket.Outcome, error) {
+	t.Now = b.clock.Now()
+	b.entry.Lock()
+	defer b.entry.Unlock()
+	return b.entry.Amend(t, change)
 }

@@ -1,11 +1,13 @@
 package tokenbucket_test
 
-// A token bucket in math/big.Rat, written from the documentation and sharing no code with the library.
+// What docs/limits.md promises, in math/big.Rat. It counts what has been used, as a customer would,
+// where the library keeps a balance. Where the manual leaves a choice, the model has several answers.
 
 import (
 	"maps"
 	"math"
 	"math/big"
+	"slices"
 	"time"
 
 	tb "github.com/tokenbucket/tokenbucket"
@@ -24,6 +26,7 @@ func (a num) over(b num) num  { return num{new(big.Rat).Quo(a.r, b.r)} }
 func (a num) less(b num) bool { return a.r.Cmp(b.r) < 0 }
 func (a num) is(b num) bool   { return a.r.Cmp(b.r) == 0 }
 func (a num) floor() num      { return num{new(big.Rat).SetInt(new(big.Int).Div(a.r.Num(), a.r.Denom()))} }
+func (a num) ceil() num       { return whole(0).minus(whole(0).minus(a).floor()) }
 func (a num) int() int64      { return a.floor().r.Num().Int64() }
 func (a num) String() string  { return a.r.RatString() }
 
@@ -39,6 +42,13 @@ func (a num) atMost(b num) num {
 	return a
 }
 
+func (a num) atLeast(b num) num {
+	if a.less(b) {
+		return b
+	}
+	return a
+}
+
 // An exactLimit is a Limit and the fractions that its floats stand for.
 type exactLimit struct {
 	tb.Limit
@@ -49,6 +59,8 @@ func exactly(capacity, count num, per time.Duration) *exactLimit {
 	return &exactLimit{limit(capacity.float(), count.float(), per), capacity, count.times(frac(1000, int64(per)))}
 }
 
+func (l *exactLimit) is(o *exactLimit) bool { return l.capacity.is(o.capacity) && l.rate.is(o.rate) }
+
 func (l *exactLimit) earns(d time.Duration) num { return l.rate.times(whole(d.Microseconds())) }
 
 // takes returns the time to earn some tokens, rounded up to a microsecond.
@@ -56,8 +68,7 @@ func (l *exactLimit) takes(tokens num) time.Duration {
 	if !whole(0).less(tokens) {
 		return 0
 	}
-	micros := whole(0).minus(whole(0).minus(tokens.over(l.rate)).floor())
-	return time.Duration(micros.atMost(whole(math.MaxInt64/1000)).int()) * us
+	return time.Duration(tokens.over(l.rate).ceil().atMost(whole(math.MaxInt64/1000)).int()) * us
 }
 
 // grain returns the number of parts in a token: the least that measures both refill and capacity.
@@ -66,14 +77,22 @@ func (l *exactLimit) grain() num {
 	return refill.times(num{new(big.Rat).SetInt(l.capacity.times(refill).r.Denom())})
 }
 
-type modelBucket struct {
-	limit      *exactLimit
-	tokens     num
-	stamp, due time.Duration
+// An account is one key.
+type account struct {
+	limit       *exactLimit
+	used        num // as of now, and counted against the limit
+	setAside    num // used too, but more than a lowered limit holds against the key
+	now         time.Duration
+	pausedUntil time.Duration
+	latest      grant // the last that was made
 }
 
-// A model maps keys to buckets. Its methods return a new one.
-type model map[string]modelBucket
+// A grant is tokens that a call was given.
+type grant struct {
+	ask
+	id       int
+	proceeds time.Duration
+}
 
 type ask struct {
 	key   string
@@ -81,32 +100,79 @@ type ask struct {
 	n     int64
 }
 
-// A booking is a granted ask.
-type booking struct {
-	ask
-	due, prev time.Duration
-	held      num
+func (a account) left() num { return a.limit.capacity.minus(a.used) }
+
+// giveBack reduces what is used. A key that is using nothing has a clean slate.
+func (a account) giveBack(n num) account {
+	if a.used = a.used.minus(n); !whole(0).less(a.used) {
+		a.used, a.setAside = whole(0), whole(0)
+	}
+	return a
 }
 
-// at returns an ask's bucket, refilled and under its limit.
-func (m model) at(a ask, now time.Duration) modelBucket {
-	b, ok := m[a.key]
+// refund is giveBack for tokens that were taken under some limit, and so may be set aside by now.
+func (a account) refund(n num, takenUnder *exactLimit) account {
+	if !a.limit.is(takenUnder) {
+		repaid := a.setAside.atMost(n.floor())
+		a.setAside, n = a.setAside.minus(repaid), n.minus(repaid)
+	}
+	return a.giveBack(n)
+}
+
+// under keeps what was used. A lower capacity holds at most one capacity of debt against the key.
+func (a account) under(l *exactLimit) account {
+	if a.limit.is(l) {
+		return a
+	}
+	used := a.used.times(l.grain()).ceil().over(l.grain())
+	mostHeld := l.capacity.plus(l.capacity.floor().atLeast(whole(1)))
+	if !l.capacity.floor().less(a.limit.capacity.floor()) {
+		mostHeld = mostHeld.atLeast(l.capacity.plus(used.minus(l.capacity).ceil()))
+	}
+	used = used.plus(a.setAside)
+	a.limit, a.setAside = l, used.minus(mostHeld).ceil().atLeast(whole(0))
+	a.used = used.minus(a.setAside)
+	return a
+}
+
+func (a account) wait(n int64) time.Duration {
+	switch {
+	case n == 0:
+		return 0
+	case a.limit.capacity.less(whole(n)):
+		return tb.Never
+	}
+	return max(a.pausedUntil-a.now, a.limit.takes(whole(n).minus(a.left())))
+}
+
+func (a account) result(wait, maxWait time.Duration, taken int64) tb.Result {
+	r := tb.Result{
+		Allowed: wait <= maxWait, Taken: taken, Remaining: max(a.left().int(), 0),
+		Tokens: a.left().float(), ResetAfter: a.limit.takes(a.used),
+	}
+	if !r.Allowed {
+		r.RetryAfter = wait
+	}
+	return r
+}
+
+// A model maps keys to accounts. Its methods return a new one.
+type model map[string]account
+
+// at returns an ask's account at a time, under the limit that it already has.
+func (m model) at(k ask, now time.Duration) account {
+	a, ok := m[k.key]
 	if !ok {
-		return modelBucket{limit: a.limit, tokens: a.limit.capacity, stamp: now}
+		return account{limit: k.limit, used: whole(0), setAside: whole(0), now: now}
 	}
-	if now > b.stamp {
-		b.tokens, b.stamp = b.tokens.plus(b.limit.earns(now-b.stamp)).atMost(b.limit.capacity), now
-	}
-	if b.limit != a.limit {
-		grain := a.limit.grain()
-		b.tokens, b.limit = b.tokens.times(grain).floor().over(grain).atMost(a.limit.capacity), a.limit
-	}
-	return b
+	a = a.giveBack(a.limit.earns(now - a.now))
+	a.now = now
+	return a
 }
 
-func (m model) with(key string, b modelBucket) model {
+func (m model) with(key string, a account) model {
 	m = maps.Clone(m)
-	m[key] = b
+	m[key] = a
 	return m
 }
 
@@ -116,101 +182,108 @@ func (m model) without(key string) model {
 	return m
 }
 
-func (b modelBucket) wait(n int64) time.Duration {
-	switch {
-	case n == 0:
-		return 0
-	case b.limit.capacity.less(whole(n)):
-		return tb.Never
-	}
-	return b.limit.takes(whole(n).minus(b.tokens))
-}
-
-func (b modelBucket) result(wait, maxWait time.Duration, taken int64) tb.Result {
-	r := tb.Result{
-		Allowed: wait <= maxWait, Taken: taken, Remaining: max(b.tokens.int(), 0),
-		Tokens: b.tokens.float(), ResetAfter: b.limit.takes(b.limit.capacity.minus(b.tokens)),
-	}
-	if !r.Allowed {
-		r.RetryAfter = wait
-	}
-	return r
-}
-
 // An outcome is what a call returns.
 type outcome struct {
-	results  tb.Results
-	delay    time.Duration
-	bookings []booking
+	results tb.Results
+	delay   time.Duration
+	grants  []grant
 }
 
-func (m model) reserve(now, maxWait time.Duration, asks ...ask) (model, outcome) {
+// reserve is every verb that takes. id tells its grants from others.
+func (m model) reserve(id int, now, maxWait time.Duration, asks ...ask) (model, outcome) {
 	var out outcome
-	for _, a := range asks {
-		out.delay = max(out.delay, m.at(a, now).wait(a.n))
+	for _, k := range asks {
+		out.delay = max(out.delay, m.at(k, now).under(k.limit).wait(k.n))
 	}
-	for _, a := range asks {
-		b := m.at(a, now)
-		wait, taken := b.wait(a.n), int64(0)
-		if out.delay <= maxWait && a.n > 0 {
-			bk := booking{ask: a, due: max(b.due, b.stamp+out.delay), prev: b.due, held: whole(0)}
-			if wait < out.delay {
-				bk.held = b.tokens.minus(b.tokens.atMost(b.fullAt(b.stamp + out.delay)))
+	for _, k := range asks {
+		before := m.at(k, now)
+		a := before.under(k.limit)
+		wait, taken := a.wait(k.n), int64(0)
+		if out.delay <= maxWait && k.n > 0 {
+			// In a pause the tokens count as of its end: the refill until then cannot pay for them.
+			unpaid := a.limit.earns(max(a.pausedUntil-now, 0)).atMost(a.limit.capacity.plus(whole(1e14)))
+			a.used, a.latest, taken = a.used.atLeast(unpaid).plus(whole(k.n)), grant{k, id, now + wait}, k.n
+			if wait == 0 {
+				a.setAside = whole(0)
 			}
-			if bk.held.is(whole(0)) && (wait < out.delay || wait == 0) {
-				bk.prev = bk.due
-			}
-			b.tokens, b.due, taken = b.tokens.minus(bk.held).minus(whole(a.n)), bk.due, a.n
-			out.bookings = append(out.bookings, bk)
+			out.grants = append(out.grants, a.latest)
 		}
-		m, out.results = m.with(a.key, b), append(out.results, b.result(wait, maxWait, taken))
+		out.results = append(out.results, a.result(wait, maxWait, taken))
+		if k.n == 0 && before.setAside.less(a.setAside) {
+			a = before
+		}
+		m = m.with(k.key, a)
 	}
 	return m, out
 }
 
-func (b modelBucket) fullAt(t time.Duration) num {
-	return b.limit.capacity.minus(b.limit.earns(t - b.stamp))
-}
-
-func (m model) upTo(now time.Duration, a ask) (model, outcome) {
-	a.n = min(a.n, max(m.at(a, now).tokens.int(), 1))
-	return m.reserve(now, 0, a)
-}
-
-func (m model) peek(now time.Duration, a ask) outcome {
-	b := m.at(a, now)
-	return outcome{results: tb.Results{b.result(b.wait(1), 0, 0)}}
-}
-
-func (m model) pause(now time.Duration, a ask, d time.Duration) model {
-	b := m.at(a, now)
-	b.tokens = b.tokens.atMost(whole(1).minus(a.limit.earns(d)))
-	return m.with(a.key, b)
-}
-
-func (m model) settle(now time.Duration, a ask, used int64) model {
-	if used == a.n {
-		return m
+func (m model) upTo(now time.Duration, k ask) (model, outcome) {
+	if a := m.at(k, now).under(k.limit); a.wait(1) > 0 {
+		k.n = min(k.n, 1)
+	} else {
+		k.n = min(k.n, a.left().int())
 	}
-	b := m.at(a, now)
-	b.tokens = b.tokens.plus(whole(a.n - used)).atMost(a.limit.capacity)
-	return m.with(a.key, b)
+	return m.reserve(0, now, 0, k)
 }
 
-func (m model) cancel(now time.Duration, bk booking) model {
-	b, back := m.at(bk.ask, now), whole(bk.n)
+func (m model) peek(now time.Duration, k ask) outcome {
+	a := m.at(k, now).under(k.limit)
+	return outcome{results: tb.Results{a.result(a.wait(1), 0, 0)}}
+}
+
+func (m model) pause(now time.Duration, k ask, d time.Duration) model {
+	a := m.at(k, now)
+	a.pausedUntil = max(a.pausedUntil, now+d)
+	return m.with(k.key, a)
+}
+
+func (m model) settle(now time.Duration, k ask, cost int64) model {
+	a := m.at(k, now)
 	switch {
-	case b.due == bk.due:
-		if bk.held.is(whole(0)) || bk.due > b.stamp && b.tokens.plus(back).is(b.fullAt(bk.due)) {
-			back, b.due = back.plus(bk.held), bk.prev
-		}
-	case max(b.due, bk.due) > b.stamp:
-		back = whole(0)
-	default:
-		back = back.minus(bk.limit.earns(b.stamp - bk.due).atMost(back))
+	case cost == k.n:
+		return m
+	case cost < k.n:
+		return m.with(k.key, a.refund(whole(k.n-cost), k.limit))
 	}
-	b.tokens = b.tokens.plus(back).atMost(bk.limit.capacity)
-	return m.with(bk.key, b)
+	a.used = a.used.plus(whole(cost - k.n).atMost(a.left().plus(whole(1e14)).atLeast(whole(0)))) // debt stops growing there
+	return m.with(k.key, a)
+}
+
+// cancel returns every state in which cancelling a grant may leave the model.
+// TestWhatProceedsFitsTheLimit checks that the library chooses safely among them.
+func (m model) cancel(now time.Duration, g grant) (choices []model) {
+	a := m.at(g.ask, now)
+	notEarnedBack := whole(g.n).atMost(a.limit.capacity.floor()).minus(a.limit.earns(max(now-g.proceeds, 0))).atLeast(whole(0))
+	refunds := []num{whole(g.n), notEarnedBack, whole(0)}
+	switch {
+	case a.latest.id == g.id: // nothing has been granted since
+		refunds, a.latest = refunds[:1], grant{}
+	case a.latest.proceeds > max(now, g.proceeds): // another call waits behind it
+		refunds = refunds[2:]
+	case a.latest.n > 0 && max(a.latest.proceeds, g.proceeds) <= now: // others have been admitted since
+		refunds = refunds[:2]
+	}
+	for _, n := range refunds {
+		choices = append(choices, m.with(g.key, a.refund(n, g.limit)))
+	}
+	return choices
+}
+
+// distinct drops the models that equal an earlier one.
+func distinct(models []model) (kept []model) {
+	for _, m := range models {
+		if !slices.ContainsFunc(kept, m.equal) {
+			kept = append(kept, m)
+		}
+	}
+	return kept
+}
+
+func (m model) equal(o model) bool {
+	return maps.EqualFunc(m, o, func(a, b account) bool {
+		return a.limit == b.limit && a.used.is(b.used) && a.setAside.is(b.setAside) && a.now == b.now &&
+			a.pausedUntil == b.pausedUntil && a.latest == b.latest
+	})
 }
 
 // matches compares results exactly, but for the last bits of Tokens and for Source.

@@ -3,64 +3,83 @@ package tokenbucket
 import (
 	"context"
 	"log/slog"
+	"slices"
 	"time"
 
 	"github.com/tokenbucket/tokenbucket/internal/bucket"
-	"github.com/tokenbucket/tokenbucket/internal/settings"
+	"github.com/tokenbucket/tokenbucket/internal/clock"
+	"github.com/tokenbucket/tokenbucket/internal/remote"
 )
 
 // An Option configures [New] or [NewLocal], which ignores those that concern Redis.
 // A bad value makes them return an [ErrInvalid].
-type Option func(*settings.Settings) error
+type Option func(*config) error
 
-func option(valid bool, requirement string, set func(*settings.Settings)) Option {
-	return func(s *settings.Settings) error {
+type config struct {
+	prefix    string
+	timeout   time.Duration
+	maxKeys   int
+	fallback  Fallback
+	fleetSize int // 0 to learn it
+	lease     time.Duration
+	logger    *slog.Logger
+	ownClock  func() time.Duration // nil on the shared timeline
+	observe   func(context.Context, Event)
+	clocks    clock.Pair
+}
+
+func option(valid bool, requirement string, set func(*config)) Option {
+	return func(c *config) error {
 		if !valid {
 			return bucket.Invalid(requirement)
 		}
-		set(s)
+		set(c)
 		return nil
 	}
 }
 
-func configure(opts []Option) (settings.Settings, error) {
-	s := settings.Default()
+func configure(opts []Option) (config, error) {
+	monotonic := clock.New()
+	c := config{
+		prefix: remote.DefaultPrefix, timeout: 250 * time.Millisecond, maxKeys: 1_000_000, logger: slog.Default(),
+		clocks: clock.Pair{Buckets: monotonic, Background: monotonic},
+	}
 	for _, opt := range opts {
 		if opt == nil {
-			return s, bucket.Invalid("option must not be nil")
+			return c, bucket.Invalid("option must not be nil")
 		}
-		if err := opt(&s); err != nil {
-			return s, err
+		if err := opt(&c); err != nil {
+			return c, err
 		}
 	}
-	return s, nil
+	return c, nil
 }
 
 // WithPrefix sets the text before every key in Redis. The default is "tb:". Instances with the
 // same prefix are one fleet, whose members are listed under the bare prefix.
 func WithPrefix(prefix string) Option {
 	return option(prefix != "" && len(prefix) <= bucket.MaxKeyLen, "prefix must be 1 to 4096 bytes",
-		func(s *settings.Settings) { s.Prefix = prefix })
+		func(c *config) { c.prefix = prefix })
 }
 
 // WithClock puts every call on the caller's timeline, with now as its clock. Readings are from
 // 0 to 200 years. They race between goroutines, so a late one is decided at the bucket's latest
 // time. Keys live at least a day of real time after their last use, and waits take real time.
 func WithClock(now func() time.Duration) Option {
-	return option(now != nil, "clock must not be nil", func(s *settings.Settings) { s.Clock = now })
+	return option(now != nil, "clock must not be nil", func(c *config) { c.ownClock = now })
 }
 
 // WithTimeout sets how long a call waits for Redis before the fallback decides it.
 // The default is 250 ms. It holds whatever the client's own timeouts are.
 func WithTimeout(d time.Duration) Option {
-	return option(d > 0 && d <= day, "timeout must be above 0 and at most a day", func(s *settings.Settings) { s.Timeout = d })
+	return option(d > 0 && d <= day, "timeout must be above 0 and at most a day", func(c *config) { c.timeout = d })
 }
 
 // WithMaxKeys bounds the buckets held in memory: all of them for [NewLocal], and the last known
 // states that a fallback starts from for [New]. The default is one million. At the bound a new
 // key displaces one of the fullest buckets.
 func WithMaxKeys(n int) Option {
-	return option(n > 0, "max keys must be positive", func(s *settings.Settings) { s.MaxKeys = n })
+	return option(n > 0, "max keys must be positive", func(c *config) { c.maxKeys = n })
 }
 
 // A Fallback says who decides while Redis cannot.
@@ -70,37 +89,38 @@ type Fallback uint8
 const (
 	// FallbackShare, the default, has each of N instances enforce 1/N of the limit, starting
 	// from the balance that it last saw. What was spent is charged to Redis afterwards.
-	FallbackShare = Fallback(settings.Share)
+	FallbackShare Fallback = iota
 	// FallbackLocal has each instance enforce the whole limit, so N of them admit N times as much.
-	FallbackLocal = Fallback(settings.Local)
+	FallbackLocal
 	// FailOpen admits every call whose cost is within the capacity.
-	FailOpen = Fallback(settings.Open)
+	FailOpen
 	// FailClosed fails calls with [ErrUnavailable]. Such an instance does not count in the fleet.
-	FailClosed = Fallback(settings.Closed)
+	FailClosed
 )
 
 // WithFallback sets the policy for outages.
 func WithFallback(f Fallback) Option {
-	return option(f <= FailClosed, "fallback must be FallbackShare, FallbackLocal, FailOpen or FailClosed",
-		func(s *settings.Settings) { s.Policy = settings.Policy(f) })
+	return option(slices.Contains([]Fallback{FallbackShare, FallbackLocal, FailOpen, FailClosed}, f),
+		"fallback must be FallbackShare, FallbackLocal, FailOpen or FailClosed",
+		func(c *config) { c.fallback = f })
 }
 
 // WithFleetSize fixes the N of [FallbackShare]. By default instances learn it through Redis, so
 // one that starts during an outage takes itself to be alone.
 func WithFleetSize(n int) Option {
-	return option(n > 0 && n <= bucket.MaxScale, "fleet size must be 1 to 1000000", func(s *settings.Settings) { s.FleetSize = n })
+	return option(n > 0 && n <= bucket.MaxScale, "fleet size must be 1 to 1000000", func(c *config) { c.fleetSize = n })
 }
 
 // WithLogger sets where entering and leaving fallback is logged. The default is [slog.Default].
 func WithLogger(l *slog.Logger) Option {
-	return option(l != nil, "logger must not be nil", func(s *settings.Settings) { s.Logger = l })
+	return option(l != nil, "logger must not be nil", func(c *config) { c.logger = l })
 }
 
 // WithLease lets the instance pay Redis in advance for tokens of a busy key, spend them in process
 // for at most d, and return the rest. The fleet then admits at most capacity + rate × (time + d).
 // Only Allow and AllowN spend leases. The default, 0, turns them off.
 func WithLease(d time.Duration) Option {
-	return option(d >= 0 && d <= day, "lease must be from 0 to a day", func(s *settings.Settings) { s.Lease = d })
+	return option(d >= 0 && d <= day, "lease must be from 0 to a day", func(c *config) { c.lease = d })
 }
 
 // An Event is one bucket's part in a decision.
@@ -112,15 +132,8 @@ type Event struct {
 }
 
 // WithObserver has observe called after each decision, once for each key, on the caller's
-// goroutine. Peek, Inspect, Reset, Pause, Settle, Cancel and calls with bad arguments are not decisions.
+// goroutine. A wait is decided when it ends. Peek, Inspect, Reset, Pause, Settle, Cancel and calls
+// with bad arguments are not decisions.
 func WithObserver(observe func(context.Context, Event)) Option {
-	return option(observe != nil, "observer must not be nil", func(s *settings.Settings) {
-		s.Observe = func(ctx context.Context, op bucket.Op, it bucket.Item, err error) {
-			e := Event{Key: it.Key, Limit: Limit(it.Rule.Limit), Err: err}
-			if err == nil {
-				e.Result.set(&op, &it)
-			}
-			observe(ctx, e)
-		}
-	})
+	return option(observe != nil, "observer must not be nil", func(c *config) { c.observe = observe })
 }

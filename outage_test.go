@@ -4,7 +4,6 @@ package tokenbucket_test
 
 import (
 	"context"
-	"fmt"
 	"log/slog"
 	"net"
 	"runtime"
@@ -213,8 +212,8 @@ func TestHungRedis(t *testing.T) {
 			together(100, func(int) { took(ctx, nil) })
 			time.Sleep(sec)
 		}
-		// Ten probes at most, and the heartbeat, settling and recovery.
-		between(b, "the limiter's goroutines", libraryGoroutines(), 3, 13)
+		// Ten probes at most, and the recovery and heartbeat that wait for them.
+		between(b, "the limiter's goroutines", libraryGoroutines(), 1, 13)
 		b.restore(l)
 	})
 }
@@ -292,8 +291,8 @@ func TestFleetSizeIsLearned(t *testing.T) {
 		ls := b.fleet(3)
 		equal(b, "at first", ls[0].Stats().FleetSize, 3)
 		ls = append(ls, b.plain())
-		admitted(1, "k", tb.PerSecond(5), ls[3], ls[0])
-		equal(b, "as soon as another is in use", ls[0].Stats().FleetSize, 4)
+		time.Sleep(sec)
+		equal(b, "a second after another starts", ls[0].Stats().FleetSize, 4)
 		noError(b, ls[3].Close())
 		time.Sleep(5 * sec)
 		equal(b, "after it has left", ls[0].Stats().FleetSize, 3)
@@ -330,9 +329,10 @@ func TestEveryVerbInFallback(t *testing.T) {
 		equal(b, "two waits at half the rate", time.Since(start), 2*sec)
 
 		b.restore(ls...)
-		for key, want := range map[string]float64{"refund": 19, "debt": -10, "up to": 10, "all": 16, "cancel": 19, "paused": -5} {
+		for key, want := range map[string]float64{"refund": 19, "debt": -10, "up to": 10, "all": 16, "cancel": 19, "paused": 20} {
 			between(b, "tokens of "+key, tokens(ls[1], key, lim), want, want+0.01)
 		}
+		between(b, "the rest of the pause", must(ls[1].Peek(ctx, "paused", lim)).RetryAfter, 3*time.Hour-3*sec, 3*time.Hour-2*sec)
 	})
 }
 
@@ -355,21 +355,40 @@ func TestUnansweredSettleIsNeitherLostNorDoubled(t *testing.T) {
 	}
 }
 
-func TestCallsInFlightShareTheNextTrip(t *testing.T) {
+func TestWaitersQueuedInAnOutageSpeedUpAfterIt(t *testing.T) {
 	inBubble(t, func(b bubble) {
-		l, calls, open := b.gated()
-		var wg sync.WaitGroup
-		for i := range 100 {
-			wg.Go(func() {
-				if r := must(l.Allow(ctx, fmt.Sprint(i%2), tb.PerSecond(50))); !r.Allowed {
-					b.Errorf("denied: %+v", r)
-				}
-			})
-			synctest.Wait()
-			equal(b, "trips begun", calls.Load(), int64(min(i+1, 3))) // with no timer
-		}
-		open()
-		wg.Wait()
-		between(b, "trips for 100 calls", calls.Load(), 4, 7)
+		l, lim := b.fleet(1, tb.WithFleetSize(10))[0], tb.PerSecond(10)
+		must(l.AllowN(ctx, "k", lim, 10))
+		b.fail(l)
+		start := time.Now()
+		time.AfterFunc(100*ms, b.mend)
+		together(50, func(int) { noError(b, l.Wait(ctx, "k", lim)) })
+		between(b, "time for 50, which the share would need 50 s for", time.Since(start), 3*sec, 5*sec)
+	})
+}
+
+func TestWaitersWhenRedisFailsClosed(t *testing.T) {
+	inBubble(t, func(b bubble) {
+		l, lim := b.fleet(1, tb.WithFallback(tb.FailClosed))[0], limit(1, 1, 10*sec)
+		must(l.Allow(ctx, "k", lim))
+		wait := func() error { return l.Wait(ctx, "k", lim) }
+		booked, behind, start := block(l, wait), block(l, wait), time.Now()
+		b.fail(l)
+		noError(b, <-booked)
+		equal(b, "the turn that was paid for", time.Since(start), 10*sec)
+		isError(b, <-behind, tb.ErrUnavailable)
+	})
+}
+
+func TestChangeOfLimitOutlastsAnOutage(t *testing.T) {
+	inBubble(t, func(b bubble) {
+		ls, old, raised := b.fleet(2), tb.PerDay(100), tb.PerDay(1e4)
+		r := must(ls[0].Reserve(ctx, 0, tb.Request{Key: "k", Limit: old, N: 40}))
+		must(ls[1].Allow(ctx, "k", raised))
+		b.fail(ls[0])
+		noError(b, r.Settle(ctx, 30))
+		b.restore(ls...)
+		equal(b, "limit", storedLimit(b.env, ls[0], "k"), raised)
+		equal(b, "left", must(ls[0].Peek(ctx, "k", raised)).Remaining, 9969)
 	})
 }

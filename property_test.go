@@ -2,10 +2,11 @@ package tokenbucket_test
 
 import (
 	"cmp"
+	"context"
 	"flag"
 	"fmt"
-	"maps"
 	"math/rand/v2"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -83,12 +84,6 @@ type move struct {
 	model func(m model, now time.Duration) (model, outcome)
 }
 
-// A held reservation is the same in the limiter and in the model.
-type held struct {
-	asks []ask
-	real *tb.Reservation
-}
-
 func single(r tb.Result, err error) tb.Results { return tb.Results{must(r, err)} }
 
 func nothing(err error) tb.Results { return must(tb.Results(nil), err) }
@@ -98,9 +93,9 @@ func simpleMoves(asks []ask, d time.Duration) []move {
 	a, lim := asks[0], asks[0].limit.Limit
 	return []move{
 		{"AllowN", func(l *tb.Limiter) tb.Results { return single(l.AllowN(ctx, a.key, lim, a.n)) },
-			func(m model, now time.Duration) (model, outcome) { return m.reserve(now, 0, a) }},
+			func(m model, now time.Duration) (model, outcome) { return m.reserve(0, now, 0, a) }},
 		{"AllowAll", func(l *tb.Limiter) tb.Results { return must(l.AllowAll(ctx, requests(asks)...)) },
-			func(m model, now time.Duration) (model, outcome) { return m.reserve(now, 0, asks...) }},
+			func(m model, now time.Duration) (model, outcome) { return m.reserve(0, now, 0, asks...) }},
 		{"AllowUpTo", func(l *tb.Limiter) tb.Results { return single(l.AllowUpTo(ctx, a.key, lim, a.n)) },
 			func(m model, now time.Duration) (model, outcome) { return m.upTo(now, a) }},
 		{"Peek", func(l *tb.Limiter) tb.Results { return single(l.Peek(ctx, a.key, lim)) },
@@ -112,90 +107,167 @@ func simpleMoves(asks []ask, d time.Duration) []move {
 	}
 }
 
-func (m model) cancelAll(now time.Duration, asks []ask, bookings []booking) model {
-	for _, a := range asks {
-		m = m.with(a.key, m.at(a, now))
+// A trial plays one sequence of calls on a limiter and on the model.
+type trial struct {
+	*env
+	limiter *tb.Limiter
+	now     func() time.Duration
+	key     func(int) string
+	limits  []*exactLimit // of each key's next call
+	models  []model       // every one that agrees with the limiter so far
+	open    []held
+	ids     int
+}
+
+// A held reservation has been neither cancelled nor settled.
+type held struct {
+	asks   []ask
+	real   *tb.Reservation
+	grants []grant
+}
+
+// expect steps the models, and keeps those whose outcome is what the limiter returned.
+func (tr *trial) expect(t *rapid.T, name string, got tb.Results, step func(model) (model, outcome)) (want outcome) {
+	var next []model
+	var agreed outcome
+	for _, m := range tr.models {
+		if m, want = step(m); want.matches(got) {
+			next, agreed = append(next, m), want
+		}
 	}
-	for _, bk := range bookings {
-		m = m.cancel(now, bk)
+	if len(next) == 0 {
+		t.Fatalf("%s = %+v, want %+v", name, got, want.results)
 	}
-	return m
+	tr.models = distinct(next)
+	return agreed
+}
+
+func (tr *trial) apply(t *rapid.T, change func(model) model) {
+	tr.expect(t, "", nil, func(m model) (model, outcome) { return change(m), outcome{} })
+}
+
+func (tr *trial) draw(t *rapid.T) (asks []ask) {
+	for _, i := range rapid.SliceOfNDistinct(rapid.IntRange(0, 2), 1, 3, rapid.ID).Draw(t, "keys") {
+		asks = append(asks, drawAsk(t, tr.key(i), tr.limits[i]))
+	}
+	return asks
+}
+
+func (tr *trial) call(t *rapid.T) {
+	asks := tr.draw(t)
+	mv := rapid.SampledFrom(simpleMoves(asks, drawTime(t, asks[0].limit))).Draw(t, "verb")
+	tr.expect(t, mv.name, mv.real(tr.limiter), func(m model) (model, outcome) { return mv.model(m, tr.now()) })
+}
+
+func (tr *trial) reserve(t *rapid.T) {
+	asks, patience := tr.draw(t), rapid.SampledFrom([]time.Duration{0, sec, 12 * time.Hour}).Draw(t, "maxWait")
+	r := must(tr.limiter.Reserve(ctx, patience, requests(asks)...))
+	tr.ids++
+	want := tr.expect(t, "Reserve", r.Results(), func(m model) (model, outcome) { return m.reserve(tr.ids, tr.now(), patience, asks...) })
+	if equal(t, "Delay", r.Delay(), want.delay); r.OK() {
+		tr.open = append(tr.open, held{asks, r, want.grants})
+	}
+}
+
+func (tr *trial) takeHeld(t *rapid.T) held {
+	if len(tr.open) == 0 {
+		t.Skip("no reservation")
+	}
+	i := len(tr.open) - 1 - rapid.IntRange(0, len(tr.open)-1).Draw(t, "from the end")
+	h := tr.open[i]
+	tr.open = slices.Delete(tr.open, i, i+1)
+	return h
+}
+
+func (tr *trial) cancel(t *rapid.T) {
+	h := tr.takeHeld(t)
+	noError(t, h.real.Cancel(ctx))
+	for _, g := range h.grants {
+		var choices []model
+		for _, m := range tr.models {
+			choices = append(choices, m.cancel(tr.now(), g)...)
+		}
+		tr.models = distinct(choices)
+	}
+}
+
+func (tr *trial) settle(t *rapid.T) {
+	h := tr.takeHeld(t)
+	var used []int64
+	for _, a := range h.asks {
+		cost := drawAsk(t, "", a.limit).n
+		used = append(used, cost)
+		tr.apply(t, func(m model) model { return m.settle(tr.now(), a, cost) })
+	}
+	noError(t, h.real.Settle(ctx, used...))
+}
+
+// wait has a call with ten minutes to spare wait its turn, perhaps through a pause that comes later.
+func (tr *trial) wait(t *rapid.T) {
+	a, l := tr.draw(t)[0], tr.limiter
+	_, want := tr.models[0].reserve(0, tr.now(), 0, a)
+	if len(tr.models) > 1 || want.delay > time.Minute && want.delay <= 10*time.Minute {
+		t.Skip("the answer is not certain")
+	}
+	hurried, cancel := context.WithTimeout(ctx, 10*time.Minute)
+	defer cancel()
+	done := block(l, func() error { return l.WaitN(hurried, a.key, a.limit.Limit, a.n) })
+	tr.clock.Advance(0)
+	book := func() {
+		tr.ids++
+		tr.models[0], want = tr.models[0].reserve(tr.ids, tr.now(), 5*time.Minute, a)
+	}
+	book()
+	if want.delay > 0 && want.grants != nil && rapid.Bool().Draw(t, "paused") {
+		pause := min(drawTime(t, a.limit), time.Minute)
+		noError(t, l.Pause(ctx, a.key, a.limit.Limit, pause))
+		if tr.models[0] = tr.models[0].pause(tr.now(), a, pause); pause > want.delay { // its turn moves to the end
+			tr.models = tr.models[0].cancel(tr.now(), want.grants[0])
+			book()
+		}
+	}
+	switch {
+	case want.delay == tb.Never:
+		isError(t, <-done, tb.ErrExceedsCapacity)
+	case want.delay > 5*time.Minute:
+		isError(t, <-done, context.DeadlineExceeded)
+	case want.delay > 0:
+		tr.clock.Advance(want.delay - us)
+		equal(t, "waiters just before the turn", l.Stats().Waiters, 1)
+		tr.clock.Advance(us)
+		equal(t, "waiters at the turn", l.Stats().Waiters, 0)
+		fallthrough
+	default:
+		noError(t, <-done)
+	}
+}
+
+func (tr *trial) peekAtAll(t *rapid.T) {
+	for i, l := range tr.limits {
+		a := ask{key: tr.key(i), limit: l}
+		tr.expect(t, "Peek", single(tr.limiter.Peek(ctx, a.key, l.Limit)), func(m model) (model, outcome) { return m, m.peek(tr.now(), a) })
+	}
 }
 
 func TestAgainstTheModel(t *testing.T) {
 	on(t, everyBackend, func(e *env) {
-		var now atomic.Int64
-		// Time on the fake clock passes only for the shield, which would otherwise hide the script.
-		l := e.plain(tb.WithClock(func() time.Duration { e.clock.Advance(sec); return time.Duration(now.Load()) }), fakeTime(e.clock))
+		var lead atomic.Int64 // of the caller's clock over the env's
+		now := func() time.Duration { return time.Duration(lead.Load()) + e.clock.Elapsed() }
+		l := e.plain(tb.WithClock(now), tb.FakeTime(e.clock))
 		e.property(func(t *rapid.T, key func(int) string) {
-			now.Store(rapid.Int64Range(0, int64(100*year/us)).Draw(t, "origin") * 1000)
-			at := func() time.Duration { return time.Duration(now.Load()) }
+			lead.Store(rapid.Int64Range(0, int64(100*year/us)).Draw(t, "origin")*1000 - int64(e.clock.Elapsed()))
 			gen := rapid.SampledFrom([]*rapid.Generator[*exactLimit]{anyLimit, smallLimit}).Draw(t, "range")
-			limits := rapid.SliceOfN(gen, 3, 3).Draw(t, "limits")
-			draw := func(t *rapid.T) (asks []ask) {
-				for _, i := range rapid.SliceOfNDistinct(rapid.IntRange(0, 2), 1, 3, rapid.ID).Draw(t, "keys") {
-					asks = append(asks, drawAsk(t, key(i), limits[i]))
-				}
-				return asks
-			}
-			m := model{}
-			var open []held
-			var bookings [][]booking
-			take := func(t *rapid.T) (held, []booking) {
-				if len(open) == 0 {
-					t.Skip("no reservation")
-				}
-				i := len(open) - 1 - rapid.IntRange(0, len(open)-1).Draw(t, "from the end")
-				h, bks := open[i], bookings[i]
-				open, bookings = slices.Delete(open, i, i+1), slices.Delete(bookings, i, i+1)
-				return h, bks
-			}
-			check := func(t *rapid.T, name string, got tb.Results, want outcome) {
-				if !want.matches(got) {
-					t.Fatalf("%s = %+v, want %+v", name, got, want.results)
-				}
-			}
-			call := func(t *rapid.T) {
-				asks := draw(t)
-				mv := rapid.SampledFrom(simpleMoves(asks, drawTime(t, asks[0].limit))).Draw(t, "verb")
-				var want outcome
-				m, want = mv.model(m, at())
-				check(t, mv.name, mv.real(l), want)
-			}
-			reserve := func(t *rapid.T) {
-				asks, patience := draw(t), rapid.SampledFrom([]time.Duration{0, sec, 12 * time.Hour}).Draw(t, "maxWait")
-				r := must(l.Reserve(ctx, patience, requests(asks)...))
-				var want outcome
-				m, want = m.reserve(at(), patience, asks...)
-				check(t, "Reserve", r.Results(), want)
-				equal(t, "Delay", r.Delay(), want.delay)
-				if r.OK() {
-					open, bookings = append(open, held{asks, r}), append(bookings, want.bookings)
-				}
-			}
+			tr := &trial{env: e, limiter: l, now: now, key: key, limits: rapid.SliceOfN(gen, 3, 3).Draw(t, "limits"), models: []model{{}}}
+			changes := 0
 			t.Repeat(map[string]func(*rapid.T){
-				"call": call, "call again": call, "reserve": reserve, "reserve again": reserve,
-				"time passes":   func(t *rapid.T) { now.Add(int64(drawTime(t, rapid.SampledFrom(limits).Draw(t, "for")))) },
-				"limit changes": func(t *rapid.T) { limits[0] = gen.Draw(t, "to") },
-				"cancel": func(t *rapid.T) {
-					h, bks := take(t)
-					noError(t, h.real.Cancel(ctx))
-					m = m.cancelAll(at(), h.asks, bks)
-				},
-				"settle": func(t *rapid.T) {
-					h, _ := take(t)
-					var used []int64
-					for _, a := range h.asks {
-						used = append(used, drawAsk(t, "", a.limit).n)
-						m = m.settle(at(), a, used[len(used)-1])
+				"call": tr.call, "call again": tr.call, "reserve": tr.reserve, "reserve again": tr.reserve,
+				"cancel": tr.cancel, "settle": tr.settle, "wait": tr.wait, "": tr.peekAtAll,
+				"time passes": func(t *rapid.T) { lead.Add(int64(drawTime(t, rapid.SampledFrom(tr.limits).Draw(t, "for")))) },
+				"limit changes": func(t *rapid.T) {
+					if changes++; changes > 6 {
+						t.Skip("any more would be refused as two limits on one key")
 					}
-					noError(t, h.real.Settle(ctx, used...))
-				},
-				"": func(t *rapid.T) {
-					for key, b := range m {
-						a := ask{key: key, limit: b.limit}
-						check(t, "Peek", single(l.Peek(ctx, key, b.limit.Limit)), m.peek(at(), a))
-					}
+					tr.limits[0] = gen.Draw(t, "to")
 				},
 			})
 		})
@@ -220,7 +292,7 @@ func excess(uses []use, lim tb.Limit) float64 {
 	return worst - lim.Capacity
 }
 
-// This test has no model: whatever Cancel and waiting do, what proceeds must fit the limit.
+// This test has no model: whatever Cancel, Pause and reserving ahead do, what proceeds must fit the limit.
 func TestWhatProceedsFitsTheLimit(t *testing.T) {
 	on(t, everyBackend, func(e *env) {
 		l := e.instance()
@@ -231,8 +303,9 @@ func TestWhatProceedsFitsTheLimit(t *testing.T) {
 			}
 			limits := rapid.SliceOfN(smallLimit, 2, 2).Draw(t, "limits")
 			type call struct {
-				held
-				at time.Duration
+				asks []ask
+				real *tb.Reservation
+				at   []time.Duration // when each bucket had paid
 			}
 			var calls []*call
 			reserve := func(t *rapid.T) {
@@ -240,9 +313,14 @@ func TestWhatProceedsFitsTheLimit(t *testing.T) {
 				for _, i := range rapid.SliceOfNDistinct(rapid.IntRange(0, 1), 1, 2, rapid.ID).Draw(t, "keys") {
 					asks = append(asks, drawAsk(t, key(i), limits[i]))
 				}
-				r := must(l.Reserve(ctx, rapid.SampledFrom([]time.Duration{0, 5 * sec, time.Hour}).Draw(t, "maxWait"), requests(asks)...))
-				if r.OK() {
-					calls = append(calls, &call{held{asks, r}, e.clock.Now() + r.Delay()})
+				// Each bucket is charged as if it were alone, so its own wait counts: a call that cannot wait is told that.
+				c, never := &call{asks: asks}, tb.Request{Key: key(2), Limit: tb.PerSecond(1), N: 2}
+				for _, r := range must(l.AllowAll(ctx, append(requests(asks), never)...)) {
+					c.at = append(c.at, e.clock.Elapsed()+min(r.RetryAfter, day))
+				}
+				c.real = must(l.Reserve(ctx, rapid.SampledFrom([]time.Duration{0, 5 * sec, time.Hour}).Draw(t, "maxWait"), requests(asks)...))
+				if c.real.OK() {
+					calls = append(calls, c)
 				}
 			}
 			refunded := map[string]float64{}
@@ -262,8 +340,9 @@ func TestWhatProceedsFitsTheLimit(t *testing.T) {
 				"up to": func(t *rapid.T) {
 					a := ask{key(0), limits[0], 0}
 					a.n = must(l.AllowUpTo(ctx, a.key, a.limit.Limit, rapid.Int64Range(1, 10).Draw(t, "n"))).Taken
-					calls = append(calls, &call{held{asks: []ask{a}}, e.clock.Now()})
+					calls = append(calls, &call{asks: []ask{a}, at: []time.Duration{e.clock.Elapsed()}})
 				},
+				"pause":       func(t *rapid.T) { noError(t, l.Pause(ctx, key(0), limits[0].Limit, drawTime(t, limits[0])%(20*sec))) },
 				"time passes": func(t *rapid.T) { e.clock.Advance(time.Duration(rapid.IntRange(1, 20).Draw(t, "quarters")) * 250 * ms) },
 				"cancel": end(func(t *rapid.T, c *call) {
 					noError(t, c.real.Cancel(ctx))
@@ -286,9 +365,9 @@ func TestWhatProceedsFitsTheLimit(t *testing.T) {
 			for i, lim := range limits {
 				var uses []use
 				for _, c := range calls {
-					for _, a := range c.asks {
+					for j, a := range c.asks {
 						if a.key == key(i) {
-							uses = append(uses, use{c.at, float64(a.n)})
+							uses = append(uses, use{c.at[j], float64(a.n)})
 						}
 					}
 				}
@@ -300,14 +379,104 @@ func TestWhatProceedsFitsTheLimit(t *testing.T) {
 	})
 }
 
-// A world is the state of the linearizability check.
-type world struct {
-	buckets  model
-	bookings map[int][]booking
+// A queued call is one of many that wait for one key.
+type queued struct {
+	instance int
+	n        int64
+	done     waiter
+	cancel   context.CancelFunc
 }
 
-// A transition checks a call's results against a world, and returns the next.
-type transition func(w world) (world, bool)
+// Waiters come and go on three instances, among pauses and other calls.
+func TestWaitersKeepEveryPromise(t *testing.T) {
+	const tick = 125 * ms // every turn under a small limit is a multiple of it
+	on(t, everyBackend, func(e *env) {
+		ls := []*tb.Limiter{e.instance(), e.instance(), e.instance()}
+		e.property(func(t *rapid.T, keys func(int) string) {
+			key, lim := keys(0), smallLimit.Draw(t, "limit").Limit
+			var queue []queued
+			var uses []use
+			var pausedUntil time.Duration
+			defer func() {
+				for _, q := range queue {
+					q.cancel()
+					<-q.done
+				}
+			}()
+			pass := func(t *rapid.T, d time.Duration) {
+				e.clock.Advance(d)
+				for ended := 0; ended != len(queue)-e.blocked(ls...); runtime.Gosched() {
+					ended = 0
+					for _, q := range queue {
+						ended += len(q.done)
+					}
+				}
+				var stillWaiting [3]bool
+				queue = slices.DeleteFunc(queue, func(q queued) bool {
+					if len(q.done) == 0 {
+						stillWaiting[q.instance] = true
+						return false
+					}
+					if q.cancel(); <-q.done == nil {
+						equal(t, "proceeded in a pause", e.clock.Elapsed() < pausedUntil, false)
+						equal(t, "overtook an earlier waiter", stillWaiting[q.instance], false)
+						uses = append(uses, use{e.clock.Elapsed(), float64(q.n)})
+					}
+					return true
+				})
+			}
+			instance := rapid.IntRange(0, 2)
+			arrive := func(t *rapid.T) {
+				q := queued{instance: instance.Draw(t, "instance"), n: rapid.Int64Range(1, min(int64(lim.Capacity), 3)).Draw(t, "n")}
+				var waiting context.Context
+				waiting, q.cancel = context.WithCancel(ctx)
+				q.done = block(ls[q.instance], func() error { return ls[q.instance].WaitN(waiting, key, lim, q.n) })
+				queue = append(queue, q)
+			}
+			t.Repeat(map[string]func(*rapid.T){
+				"arrive": arrive, "arrive again": arrive, "and again": arrive, "": func(t *rapid.T) { pass(t, 0) },
+				"time passes": func(t *rapid.T) {
+					for range rapid.IntRange(1, 8).Draw(t, "ticks") {
+						pass(t, tick)
+					}
+				},
+				"allow": func(t *rapid.T) {
+					uses = append(uses, use{e.clock.Elapsed(), float64(admitted(1, key, lim, ls[instance.Draw(t, "instance")]))})
+				},
+				"pause": func(t *rapid.T) {
+					d := tick * time.Duration(rapid.IntRange(1, 16).Draw(t, "ticks"))
+					noError(t, ls[instance.Draw(t, "instance")].Pause(ctx, key, lim, d))
+					pausedUntil = max(pausedUntil, e.clock.Elapsed()+d)
+				},
+				"leave": func(t *rapid.T) {
+					if len(queue) == 0 {
+						t.Skip("nobody waits")
+					}
+					q := rapid.SampledFrom(queue).Draw(t, "waiter")
+					q.cancel()
+					for len(q.done) == 0 {
+						runtime.Gosched()
+					}
+				},
+			})
+
+			// What is booked now may be forfeit, but from here on no token is wasted.
+			r := must(ls[0].Peek(ctx, key, lim))
+			needed := 9 - min(r.Tokens, 0) + 3*lim.Rate
+			for _, q := range queue {
+				needed += float64(q.n)
+			}
+			for end := max(pausedUntil, e.clock.Elapsed()) + time.Duration(needed/lim.Rate*float64(sec)); len(queue) > 0 && e.clock.Elapsed() < end; {
+				pass(t, tick)
+			}
+			equal(t, "waiters left when all could have been served", len(queue), 0)
+			between(t, "worst excess", excess(uses, lim), -lim.Capacity, 0)
+		})
+	})
+}
+
+// A transition returns the models that a call, with the results that it had, can lead to.
+type transition func(m model) []model
 
 func TestLinearizable(t *testing.T) {
 	limits := []*exactLimit{exactly(whole(12), whole(2), sec), exactly(whole(7), whole(3), sec)}
@@ -316,85 +485,73 @@ func TestLinearizable(t *testing.T) {
 		var mu sync.Mutex
 		var history []porcupine.Operation
 		var tick atomic.Int64
-		record := func(call func() transition) {
+		// A call is one step, except that Cancel and Settle are one for each key.
+		record := func(call func() []transition) {
 			start := tick.Add(1)
-			step := call()
+			steps := call()
 			end := tick.Add(1)
 			mu.Lock()
 			defer mu.Unlock()
-			history = append(history, porcupine.Operation{Call: start, Input: step, Return: end})
+			for _, step := range steps {
+				history = append(history, porcupine.Operation{Call: start, Input: step, Return: end})
+			}
+		}
+		agreeing := func(got tb.Results, step func(model) (model, outcome)) []transition {
+			return []transition{func(m model) []model {
+				if next, want := step(m); want.matches(got) {
+					return []model{next}
+				}
+				return nil
+			}}
 		}
 		for round := range 25 {
 			e.clock.Advance(1500 * ms)
-			now := e.clock.Now()
+			now := e.clock.Elapsed()
 			together(6, func(caller int) {
-				id := round*6 + caller
+				id := 1 + round*6 + caller
 				l, rng := ls[caller%3], rand.New(rand.NewPCG(uint64(id), 1))
 				for range 2 {
 					asks := []ask{{"{k}0", limits[0], 1 + rng.Int64N(2)}, {"{k}1", limits[1], 1}}
 					rng.Shuffle(2, func(i, j int) { asks[i], asks[j] = asks[j], asks[i] })
 					mv := simpleMoves(asks, 250*ms)[rng.IntN(6)]
-					record(func() transition {
-						got := mv.real(l)
-						return func(w world) (world, bool) {
-							m, want := mv.model(w.buckets, now)
-							return world{m, w.bookings}, want.matches(got)
-						}
+					record(func() []transition {
+						return agreeing(mv.real(l), func(m model) (model, outcome) { return mv.model(m, now) })
 					})
 				}
 				asks := []ask{{"{k}0", limits[0], 2}, {"{k}1", limits[1], 2}}[:1+rng.IntN(2)]
 				var r *tb.Reservation
-				record(func() transition {
+				record(func() []transition {
 					r = must(l.Reserve(ctx, 2*sec, requests(asks)...))
-					return func(w world) (world, bool) {
-						m, want := w.buckets.reserve(now, 2*sec, asks...)
-						bookings := maps.Clone(w.bookings)
-						if r.OK() {
-							bookings[id] = want.bookings
-						}
-						return world{m, bookings}, want.matches(r.Results()) && want.delay == r.Delay()
-					}
+					return agreeing(r.Results(), func(m model) (model, outcome) { return m.reserve(id, now, 2*sec, asks...) })
 				})
-				if !r.OK() {
-					return
-				}
-				cancel, used := rng.IntN(2) == 0, 3*rng.Int64N(2)
-				record(func() transition {
-					if cancel {
+				switch cost := 3 * rng.Int64N(2); {
+				case !r.OK():
+				case len(asks) == 1 && rng.IntN(3) > 0:
+					record(func() []transition {
 						nothing(r.Cancel(ctx))
-					} else {
-						nothing(r.Settle(ctx, slices.Repeat([]int64{used}, len(asks))...))
-					}
-					return func(w world) (world, bool) {
-						next := world{w.buckets, maps.Clone(w.bookings)}
-						delete(next.bookings, id)
-						if cancel {
-							next.buckets = next.buckets.cancelAll(now, asks, w.bookings[id])
-							return next, true
-						}
+						return []transition{func(m model) []model { return m.cancel(now, grant{asks[0], id, now + r.Delay()}) }}
+					})
+				default:
+					record(func() (steps []transition) {
+						nothing(r.Settle(ctx, slices.Repeat([]int64{cost}, len(asks))...))
 						for _, a := range asks {
-							next.buckets = next.buckets.settle(now, a, used)
+							steps = append(steps, func(m model) []model { return []model{m.settle(now, a, cost)} })
 						}
-						return next, true
-					}
-				})
+						return steps
+					})
+				}
 			})
 		}
-		equal(e, "linearizable", porcupine.CheckOperations(porcupine.Model{
-			Init: func() any { return world{model{}, map[int][]booking{}} },
-			Step: func(state, input, _ any) (bool, any) {
-				next, ok := input.(transition)(state.(world))
-				return ok, next
+		check := porcupine.NondeterministicModel{
+			Init: func() []any { return []any{model{}} },
+			Step: func(state, input, _ any) (next []any) {
+				for _, m := range input.(transition)(state.(model)) {
+					next = append(next, m)
+				}
+				return next
 			},
-			Equal: func(a, b any) bool { return a.(world).equal(b.(world)) },
-		}, history), true)
-	})
-}
-
-func (w world) equal(o world) bool {
-	return maps.EqualFunc(w.buckets, o.buckets, func(a, b modelBucket) bool {
-		return a.tokens.is(b.tokens) && a.stamp == b.stamp && a.due == b.due
-	}) && maps.EqualFunc(w.bookings, o.bookings, func(a, b []booking) bool {
-		return slices.EqualFunc(a, b, func(x, y booking) bool { return x.due == y.due && x.prev == y.prev && x.held.is(y.held) })
+			Equal: func(a, b any) bool { return a.(model).equal(b.(model)) },
+		}
+		equal(e, "linearizable", porcupine.CheckOperations(check.ToModel(), history), true)
 	})
 }

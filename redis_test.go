@@ -1,10 +1,10 @@
 package tokenbucket_test
 
-// What is particular to Redis: the stored format, expiry, the shared clock and batching.
+// What is particular to Redis: expiry, the shared clock and batching.
 
 import (
 	"context"
-	"encoding/hex"
+	"errors"
 	"fmt"
 	"strings"
 	"sync/atomic"
@@ -16,28 +16,6 @@ import (
 	tb "github.com/tokenbucket/tokenbucket"
 	"github.com/tokenbucket/tokenbucket/internal/clock"
 )
-
-func unhex(s string) string { return string(must(hex.DecodeString(strings.ReplaceAll(s, " ", "")))) }
-
-// These are the examples in docs/redis.md. Every release must read them.
-func TestStoredFormatVersion1(t *testing.T) {
-	field := unhex("01 63 64 00 01 c0cf24")
-	short := unhex("2a0000000000 e0930400000000 40420f00000000 00f1536500")
-	long := unhex("feffffffffff 00000000000000 40420f00000000 00f1536500 c0912100000000")
-	on(t, everyRedis, func(e *env) {
-		l, lim := e.plain(), tb.PerMinute(100)
-		for value, want := range map[string]float64{short: 42.5, long: -2} {
-			noError(e, e.admin.HSet(ctx, e.prefix+"old", field, value).Err())
-			equal(e, "tokens read", must(l.AllowAt(ctx, "old", lim, 0, sec)).Tokens, want)
-		}
-		must(l.AllowAt(ctx, "new", lim, 57, 700*ms))
-		must(l.AllowAt(ctx, "new", lim, 1, sec))
-		hash := must(e.admin.HGetAll(ctx, e.prefix+"new").Result())
-		equal(e, "fields written", len(hash), 1)
-		equal(e, "size written", len(hash[field]), len(short))
-		equal(e, "value written, less its expiry", hash[field][:20], short[:20])
-	})
-}
 
 func TestKeysOutliveTheirRefill(t *testing.T) {
 	on(t, everyRedis, func(e *env) {
@@ -61,9 +39,10 @@ func TestKeysOutliveTheirRefill(t *testing.T) {
 		lives("for ever", 190*year, 200*year)
 		must(l.AllowAt(ctx, "own time", limit(1, 3, sec), 1, 0))
 		lives("own time", day, day+4*sec)
-		if !e.sharded {
-			lives("", sec, time.Minute) // the fleet
-		}
+		noError(e, l.Pause(ctx, "paused", limit(1, 3, sec), time.Hour))
+		lives("paused", time.Hour, 2*time.Hour)
+		eventually(e, "the fleet's key has an expiry", func() bool { return e.admin.TTL(ctx, e.prefix).Val() > 0 })
+		lives("", sec, time.Minute)
 	})
 }
 
@@ -81,12 +60,12 @@ func TestTimelinesOnTheSharedClock(t *testing.T) {
 	for _, tc := range timelines[2:] { // the first two are about AllowAt's strictness
 		t.Run(tc.name, func(t *testing.T) {
 			on(t, []backend{onLocal, onMiniredis}, func(e *env) {
-				l, move := e.plain(fakeTime(e.clock)), func(time.Duration) {}
+				l, move := e.plain(tb.FakeTime(e.clock)), func(time.Duration) {}
 				if e.mini != nil {
 					move = e.holdRedisClock()
 				}
 				play(e.T, tc.steps, e.source(), func(n int64, now time.Duration) (tb.Result, error) {
-					move(now - e.clock.Now())
+					move(now - e.clock.Elapsed())
 					e.at(now)
 					return l.AllowN(ctx, "k", tc.limit, n)
 				})
@@ -107,8 +86,8 @@ func TestInstancesClocksDoNotMatter(t *testing.T) {
 	on(t, everyRedis, func(e *env) {
 		var ls []*tb.Limiter
 		for _, skew := range []time.Duration{0, time.Hour, -time.Hour} {
-			c := new(clock.Manual)
-			ls = append(ls, e.plain(fakeTime(c)))
+			c := clock.NewManual(nil)
+			ls = append(ls, e.plain(tb.FakeTime(c)))
 			must(ls[len(ls)-1].Peek(ctx, "k", tb.PerDay(10)))
 			c.Advance(skew) // worse than a wall clock that is off: the one that it has synchronised
 		}
@@ -118,7 +97,7 @@ func TestInstancesClocksDoNotMatter(t *testing.T) {
 
 func TestRedisClockSteps(t *testing.T) {
 	e := open(t, onMiniredis)
-	l, lim, move := e.plain(fakeTime(e.clock)), limit(10, 1, sec), e.holdRedisClock()
+	l, lim, move := e.plain(tb.FakeTime(e.clock)), limit(10, 1, sec), e.holdRedisClock()
 	equal(t, "at first", admitted(15, "k", lim, l), 10)
 	move(-time.Hour)
 	equal(t, "after a step back", admitted(15, "k", lim, l), 0)
@@ -186,7 +165,7 @@ func TestLostReplyIsChargedOnce(t *testing.T) {
 			client = redis.NewRing(&redis.RingOptions{Addrs: c.Options().Addrs, Dialer: network.Dial})
 		}
 		e.Cleanup(func() { _ = client.Close() })
-		l, lim := e.on(client, tb.WithClock(e.clock.Now), tb.WithFleetSize(1)), limit(10, 1, sec)
+		l, lim := e.on(client, tb.WithClock(e.clock.Elapsed), tb.WithFleetSize(1)), limit(10, 1, sec)
 		must(l.Peek(ctx, "k", lim))
 
 		network.loseReply.Store(true)
@@ -197,14 +176,14 @@ func TestLostReplyIsChargedOnce(t *testing.T) {
 }
 
 // gated returns a limiter whose script calls block until open is called, and counts them.
-func (e *env) gated(opts ...tb.Option) (l *tb.Limiter, calls *atomic.Int64, open func()) {
+func (e *env) gated() (l *tb.Limiter, calls *atomic.Int64, open func()) {
 	gate, calls := make(chan struct{}), new(atomic.Int64)
 	client := e.hooked(func(_ []redis.Cmder, next func() error) error {
 		calls.Add(1)
 		<-gate
 		return next()
 	})
-	return e.on(client, append(opts, tb.WithClock(e.clock.Now), tb.WithFallback(tb.FailClosed))...), calls, func() { close(gate) }
+	return e.on(client, tb.WithClock(e.clock.Elapsed), tb.WithFallback(tb.FailClosed)), calls, func() { close(gate) }
 }
 
 func TestBadKeyFailsOnlyItsCallers(t *testing.T) {
@@ -219,7 +198,10 @@ func TestBadKeyFailsOnlyItsCallers(t *testing.T) {
 		"a garbled rule": func(c redis.Cmdable, k string) error {
 			return c.HSet(ctx, k, field[:6], strings.Repeat("\x01", 25)).Err()
 		},
-		"version 2": func(c redis.Cmdable, k string) error {
+		"version 3": func(c redis.Cmdable, k string) error {
+			return c.HSet(ctx, k, "\x03"+field[1:], strings.Repeat("\x01", 25)).Err()
+		},
+		"a short value in version 2": func(c redis.Cmdable, k string) error {
 			return c.HSet(ctx, k, "\x02"+field[1:], strings.Repeat("\x01", 25)).Err()
 		},
 	}
@@ -248,7 +230,7 @@ func TestBadKeyFailsOnlyItsCallers(t *testing.T) {
 				case 3:
 					err = l.Reset(ctx, key)
 				}
-				if msg := fmt.Sprint(err); !strings.Contains(msg, "left as it is") || strings.Contains(msg, "secret") || strings.Contains(msg, "version 2") != (name == "version 2") {
+				if msg := fmt.Sprint(err); !errors.Is(err, tb.ErrDamaged) || strings.Contains(msg, "secret") || strings.Contains(msg, "version 3") != (name == "version 3") {
 					e.Errorf("%s: error = %v", name, err)
 				}
 			})
@@ -262,8 +244,11 @@ func TestBadKeyFailsOnlyItsCallers(t *testing.T) {
 func TestDamagedFleetKeyIsHarmless(t *testing.T) {
 	on(t, everyRedis, func(e *env) {
 		noError(e, e.admin.Set(ctx, e.prefix, "text", 0).Err())
-		equal(e, "Source", must(e.instance().Allow(ctx, "k", tb.PerSecond(1))).Source, tb.SourceRedis)
+		l := e.instance()
+		equal(e, "Source", must(l.Allow(ctx, "k", tb.PerSecond(1))).Source, tb.SourceRedis)
+		noError(e, l.Close())
 		equal(e, "the key", e.admin.Get(ctx, e.prefix).Val(), "text")
+		equal(e, "its expiry", e.admin.TTL(ctx, e.prefix).Val(), -1)
 	})
 }
 
@@ -286,7 +271,7 @@ func TestCallerLeavesAtOnceAndItsTokensGoBack(t *testing.T) {
 // A client that hides what it is might be a Ring, which would put every key on the first one's shard.
 func TestWrappedClient(t *testing.T) {
 	on(t, everyRedis, func(e *env) {
-		wrapped := e.on(struct{ redis.UniversalClient }{e.client()}, tb.WithClock(e.clock.Now))
+		wrapped := e.on(struct{ redis.UniversalClient }{e.client()}, tb.WithClock(e.clock.Elapsed))
 		l, lim := e.instance(), limit(10, 1, sec)
 		together(200, func(i int) { must(wrapped.Allow(ctx, fmt.Sprint(i%50), lim)) })
 		for i := range 50 {

@@ -24,60 +24,75 @@ type Request struct {
 // are charged side by side and given back on a denial, which never admits too much but may
 // briefly deny other callers.
 func (l *Limiter) AllowAll(ctx context.Context, reqs ...Request) (Results, error) {
-	var few [4]bucket.Item
-	items, err := l.merge(reqs, few[:0])
+	asks, err := l.merge(reqs, make([]bucket.Ask, 0, 3))
 	if err != nil {
 		return nil, err
 	}
-	var op bucket.Op
-	if err := l.doNow(ctx, &op, items); err != nil {
-		return nil, err
-	}
-	return results(&op, items, reqs), nil
+	d, err := l.decide(ctx, asks, make(bucket.Decision, 0, 3))
+	return l.results(ctx, reqs, asks, d, err), err
 }
 
-// merge validates requests and appends one item for each key.
-func (l *Limiter) merge(reqs []Request, items []bucket.Item) ([]bucket.Item, error) {
+// merge validates requests and appends one ask for each key, at the present time.
+func (l *Limiter) merge(reqs []Request, asks []bucket.Ask) ([]bucket.Ask, error) {
 	if len(reqs) == 0 || len(reqs) > maxRequests {
 		return nil, bucket.Invalid(fmt.Sprintf("requests must number 1 to %d, got %d", maxRequests, len(reqs)))
 	}
-	items = slices.Grow(items, len(reqs))
-	for i, req := range reqs {
-		var it bucket.Item
-		if err := l.prepare(&it, req.Key, req.Limit, req.N, l.ownClock()); err != nil {
+	now, err := l.now()
+	if err != nil {
+		return nil, err
+	}
+	asks = slices.Grow(asks, len(reqs))
+	for i := range reqs {
+		req := &reqs[i]
+		j := indexOf(asks, req.Key)
+		asks = append(asks, bucket.Ask{})
+		a := &asks[len(asks)-1]
+		a.Now = now
+		err := l.ask(a, req.Key, req.Limit, req.N, l.config.ownClock != nil)
+		switch {
+		case err != nil:
+		case j < 0:
+			err = l.switches.check(req.Key, req.Limit, l.config.clocks.Buckets)
+		case asks[j].Rule.Same(a.Rule):
+			asks[j].N, asks = min(asks[j].N+a.N, bucket.MaxCapacity+1), asks[:len(asks)-1]
+		default:
+			err = bucket.Invalid("key appears earlier with another limit: use two keys, one for each limit")
+		}
+		if err != nil {
 			return nil, fmt.Errorf("%w (request %d)", err, i)
 		}
-		switch j := indexOf(items, req.Key); {
-		case j < 0:
-			items = append(items, it)
-		case items[j].Rule.Same(it.Rule):
-			items[j].N = min(items[j].N+it.N, bucket.MaxCapacity+1)
-		default:
-			return nil, bucket.Invalid(fmt.Sprintf("key of request %d appears earlier with another limit: use two keys, one for each limit", i))
-		}
 	}
-	return items, nil
+	return asks, nil
 }
 
-func indexOf(items []bucket.Item, key string) int {
-	for i := range items { // slices.IndexFunc would copy each item
-		if items[i].Key == key {
+func indexOf(asks []bucket.Ask, key string) int {
+	for i := range asks { // slices.IndexFunc would copy each ask
+		if asks[i].Key == key {
 			return i
 		}
 	}
 	return -1
 }
 
-// results describes each request by its key's item.
-func results(op *bucket.Op, items []bucket.Item, reqs []Request) Results {
-	rs := make(Results, len(reqs))
-	for i, req := range reqs {
-		j := i
-		if len(items) < len(reqs) {
-			j = indexOf(items, req.Key)
+// results describes each request by its key's outcome, and tells the observer of each key.
+func (l *Limiter) results(ctx context.Context, reqs []Request, asks []bucket.Ask, d bucket.Decision, err error) Results {
+	rs, keys := make(Results, len(reqs)), 0
+	for i := range reqs {
+		req, j := &reqs[i], i
+		if len(asks) < len(reqs) {
+			j = indexOf(asks, req.Key)
 		}
-		rs[i].set(op, &items[j])
+		if err == nil {
+			rs[i].set(&asks[j], &d[j])
+		}
+		if j == keys { // its key's first request
+			l.observe(ctx, req.Key, req.Limit, &rs[i], err)
+			keys++
+		}
 		rs[i].Taken = min(rs[i].Taken, req.N)
+	}
+	if err != nil {
+		return nil
 	}
 	return rs
 }

@@ -1,9 +1,10 @@
 package tokenbucket
 
 import (
+	"cmp"
 	"context"
 	"fmt"
-	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -14,48 +15,47 @@ import (
 // It is safe for concurrent use. Only the first Cancel or Settle counts; later ones do nothing.
 // A reservation that gets neither stays charged as it is.
 type Reservation struct {
-	limiter *Limiter
-	keys    []string // of the requests
-	items   []bucket.Item
-	results Results
-	ok      bool
-	delay   time.Duration
-	done    atomic.Bool
+	limiter  *Limiter
+	keys     []string // of the requests
+	asks     []bucket.Ask
+	decision bucket.Decision
+	results  Results
+	done     atomic.Bool
 }
 
 // Reserve charges the requests as [Limiter.AllowAll] does, if all can be met within maxWait. It
 // does not block: the caller waits out [Reservation.Delay] before it proceeds.
 //
-// Every bucket is charged as of the time when the call proceeds. So while one limit makes a call
-// wait, the others hold its place, and callers that come later queue behind it there too.
+// Every bucket is charged now. A wait on one limit holds no place on the others, so it delays
+// nobody there, and the call may proceed beside a whole burst of theirs.
 func (l *Limiter) Reserve(ctx context.Context, maxWait time.Duration, reqs ...Request) (*Reservation, error) {
 	if maxWait < 0 {
 		return nil, bucket.Invalid(fmt.Sprintf("maxWait must not be negative, got %v", maxWait))
 	}
-	items, err := l.merge(reqs, nil)
+	asks, err := l.merge(reqs, nil)
 	if err != nil {
 		return nil, err
 	}
-	op := bucket.Op{MaxWait: waitLimit(maxWait)}
-	if err := l.doNow(ctx, &op, items); err != nil {
+	for i := range asks {
+		asks[i].MaxWait = bucket.Micros(maxWait)
+	}
+	r := &Reservation{limiter: l, asks: asks, keys: make([]string, len(reqs))}
+	for i := range reqs {
+		r.keys[i] = reqs[i].Key
+	}
+	r.decision, err = l.decide(ctx, asks, nil)
+	if r.results = l.results(ctx, reqs, asks, r.decision, err); err != nil {
 		return nil, err
 	}
-	keys := make([]string, len(reqs))
-	for i := range reqs {
-		keys[i] = reqs[i].Key
-	}
-	return &Reservation{
-		limiter: l, keys: keys, items: items,
-		results: results(&op, items, reqs), ok: op.Granted, delay: bucket.Duration(op.Delay),
-	}, nil
+	return r, nil
 }
 
 // OK reports whether the tokens were charged.
-func (r *Reservation) OK() bool { return r.ok }
+func (r *Reservation) OK() bool { return r.decision.Granted() }
 
 // Delay returns how long after Reserve returned the caller may proceed. If the reservation is not
 // OK it is the wait that would have been needed, or [Never].
-func (r *Reservation) Delay() time.Duration { return r.delay }
+func (r *Reservation) Delay() time.Duration { return bucket.Duration(r.decision.Delay()) }
 
 // Results returns the result of each request.
 func (r *Reservation) Results() Results { return r.results }
@@ -63,23 +63,29 @@ func (r *Reservation) Results() Results { return r.results }
 // Cancel gives back as much as cannot make later calls exceed the limit. That is everything if no
 // call has been granted since, nothing while others wait behind it or Redis is away, and otherwise
 // what the bucket has not yet earned back. It works after ctx has ended.
+//
+// It is for work that never began. If some was done, call Settle with what that cost.
 func (r *Reservation) Cancel(ctx context.Context) error {
-	if !r.ok || r.done.Swap(true) {
+	if !r.OK() {
 		return nil
 	}
-	if r.limiter.waiters.closed.Load() {
-		return ErrClosed
-	}
-	return r.limiter.doNow(context.WithoutCancel(ctx), &bucket.Op{Kind: bucket.Cancel, Fade: true}, r.items)
+	return r.finish(ctx, func(i int) bucket.Change {
+		cancel := r.decision[i].Cancel()
+		if cancel.LessEarned = true; cancel.Tokens == 0 {
+			return nil
+		}
+		return cancel
+	})
 }
 
 // Settle gives the real cost of each request, from 0 to 1e12. What was reserved beyond that is
 // refunded, up to the capacity. A higher cost is charged even into debt, which later calls wait
-// out. It works after ctx has ended, and if Redis is away the difference reaches it later.
+// out. A bucket keeps the limit that it has by then. Settle works after ctx has ended, and if Redis
+// is away the difference reaches it later.
 //
 // A reservation that is not OK charged nothing and cannot be settled: that is an [ErrInvalid].
 func (r *Reservation) Settle(ctx context.Context, used ...int64) error {
-	if !r.ok {
+	if !r.OK() {
 		return bucket.Invalid("reservation is not OK, so there is nothing to settle")
 	}
 	if len(used) != len(r.keys) {
@@ -90,18 +96,54 @@ func (r *Reservation) Settle(ctx context.Context, used ...int64) error {
 			return bucket.Invalid(fmt.Sprintf("used cost must be from 0 to 1e12, got %d", n))
 		}
 	}
-	if r.done.Swap(true) {
+	return r.finish(ctx, func(i int) bucket.Change {
+		more := -r.asks[i].N
+		for j, key := range r.keys {
+			if key == r.asks[i].Key {
+				more += used[j]
+			}
+		}
+		if more == 0 {
+			return nil
+		}
+		return bucket.Charge(more)
+	})
+}
+
+// finish applies each bucket's change, if it has one and the reservation is not finished yet.
+func (r *Reservation) finish(ctx context.Context, changeFor func(i int) bucket.Change) error {
+	l := r.limiter
+	switch {
+	case r.done.Swap(true):
 		return nil
+	case l.closed.Load():
+		return ErrClosed
 	}
-	for i := range r.items {
-		r.items[i].Change = bucket.Charge(-r.items[i].N)
+	if l.redis != nil {
+		ctx = context.WithoutCancel(ctx)
+		if len(r.asks) > 1 {
+			return r.amendTogether(ctx, changeFor)
+		}
 	}
-	for i, key := range r.keys {
-		r.items[indexOf(r.items, key)].Change.Charge.Whole += used[i]
+	var firstErr error
+	for i := range r.asks {
+		if change := changeFor(i); change != nil {
+			_, err := l.amend(ctx, r.asks[i].Target, change)
+			firstErr = cmp.Or(firstErr, err)
+		}
 	}
-	items := slices.DeleteFunc(r.items, func(it bucket.Item) bool { return it.Change.Charge.Whole == 0 })
-	if len(items) == 0 {
-		return nil
+	return firstErr
+}
+
+// amendTogether makes the changes side by side, so that they share a round trip.
+func (r *Reservation) amendTogether(ctx context.Context, changeFor func(i int) bucket.Change) error {
+	errs := make([]error, len(r.asks))
+	var wg sync.WaitGroup
+	for i := range r.asks {
+		if change := changeFor(i); change != nil {
+			wg.Go(func() { _, errs[i] = r.limiter.amend(ctx, r.asks[i].Target, change) })
+		}
 	}
-	return r.limiter.doNow(context.WithoutCancel(ctx), &bucket.Op{Kind: bucket.Adjust}, items)
+	wg.Wait()
+	return cmp.Or(errs...)
 }

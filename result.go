@@ -1,31 +1,46 @@
 package tokenbucket
 
 import (
+	"math"
 	"time"
 
 	"github.com/tokenbucket/tokenbucket/internal/bucket"
 )
 
 // Never is the RetryAfter of a cost above the capacity. It is longer than any other duration.
-const Never time.Duration = bucket.Never
+const Never time.Duration = math.MaxInt64
 
 // Source says who decided a call.
 type Source uint8
 
 // The sources. The zero Source belongs to the empty Result that comes with an error.
 const (
-	SourceRedis    = Source(bucket.FromRedis)    // the shared bucket, or the flood shield's copy of it
-	SourceLocal    = Source(bucket.FromLocal)    // a Bucket, or a Limiter from NewLocal
-	SourceFallback = Source(bucket.FromFallback) // the fallback policy, since Redis failed
-	SourceLease    = Source(bucket.FromLease)    // tokens paid for in advance; see WithLease
+	SourceRedis    Source = iota + 1 // the shared bucket, or the flood shield's copy of it
+	SourceLocal                      // a Bucket, or a Limiter from NewLocal
+	SourceFallback                   // the fallback policy, since Redis failed
+	SourceLease                      // tokens paid for in advance; see WithLease
 )
+
+var sourceNames = [...]string{0: "none", SourceRedis: "redis", SourceLocal: "local", SourceFallback: "fallback", SourceLease: "lease"}
 
 // String returns "redis", "local", "fallback", "lease" or "none".
 func (s Source) String() string {
-	if s > SourceLease {
+	if int(s) >= len(sourceNames) {
 		s = 0
 	}
-	return [...]string{"none", "redis", "local", "fallback", "lease"}[s]
+	return sourceNames[s]
+}
+
+func sourceOf(o *bucket.Outcome) Source {
+	switch {
+	case o.Leased:
+		return SourceLease
+	case o.Fallback:
+		return SourceFallback
+	case o.InRedis:
+		return SourceRedis
+	}
+	return SourceLocal
 }
 
 // A Result is a decision, and the bucket as the call left it. Under [FallbackShare] in an outage,
@@ -40,22 +55,24 @@ type Result struct {
 	Source     Source
 }
 
-// set describes an item after its op has run.
-func (r *Result) set(op *bucket.Op, it *bucket.Item) {
-	r.Allowed, r.Source = !it.Denied, Source(it.Source)
-	if !r.Allowed {
-		r.RetryAfter = bucket.Duration(it.Wait)
-	} else if op.Granted && op.Kind != bucket.Peek {
-		r.Taken = it.N
+// set describes an ask's outcome. Returning a Result instead would cost a local call a tenth of its time.
+func (r *Result) set(a *bucket.Ask, o *bucket.Outcome) {
+	r.Allowed, r.Taken, r.Source = o.Allowed, o.Taken, sourceOf(o)
+	if !o.Allowed {
+		r.RetryAfter = bucket.Duration(o.Wait)
 	}
-	r.setBalance(&it.State)
-	if it.Scale > 1 {
-		r.Remaining, r.Tokens = r.Remaining/it.Scale, r.Tokens/float64(it.Scale)
+	if a.N == 0 { // it may have left the bucket under another limit
+		r.setBalance(a.Rule, o.State.Under(a.Rule).Balance)
+	} else {
+		r.setBalance(o.State.Rule, o.State.Balance)
+	}
+	if o.Scale > 1 {
+		r.Remaining, r.Tokens = r.Remaining/o.Scale, r.Tokens/float64(o.Scale)
 	}
 }
 
-func (r *Result) setBalance(s *bucket.State) {
-	r.Remaining, r.Tokens, r.ResetAfter = max(s.Balance.Whole, 0), s.Rule.Float(s.Balance), bucket.Duration(s.UntilFull())
+func (r *Result) setBalance(rule *bucket.Rule, balance bucket.Amount) {
+	r.Remaining, r.Tokens, r.ResetAfter = max(balance.Whole, 0), rule.Float(balance), bucket.Duration(rule.Until(balance, rule.Cap))
 }
 
 // Results are the results of one call with several requests, in request order. When the call is

@@ -1,58 +1,124 @@
--- Runs a batch of steps on token buckets, atomically, and returns each bucket as it was before.
--- The caller derives every result from that. internal/bucket has the same arithmetic in Go,
--- internal/remote/plan.go writes the steps, and docs/redis.md describes the stored format.
+-- Runs a batch of calls on token buckets, atomically, and returns each bucket as it was before.
+-- Go works out every caller's result from that, with the same arithmetic (internal/bucket).
 --
--- KEYS      the buckets, then the fleet's key if a step uses it
--- ARGV[1]   the plan: the caller's time on the shared timeline, then the steps
--- ARGV[2..] names that steps refer to: rules, which are hash fields, or a member of the fleet
+-- KEYS      the buckets
+-- ARGV[1]   the plan, which internal/remote/wire.go packs:
 --
--- The reply is Redis's time, the size of the fleet, a SHORT value for each bucket, and then a note
--- for each bucket whose value does not say it all: its key's number, its field and its value.
+--   HEADER  now       the caller's estimate of Redis's time
+--           runs      how many runs follow
+--   runs    plain takes, on keys that nothing else in the batch uses. Each run is one ASK, for
+--           every key after the previous run's up to its own.
+--   steps   everything else, in order. Each starts with its kind and a count. A take goes on with
+--           that many ASKs, and any other step with a TARGET and that many numbers.
 --
--- Every number is an integer below 2^53. An amount is whole + part/unit tokens.
--- The loop is one block on purpose: locals are several times cheaper here than tables and calls.
+--   TARGET  key       a place in KEYS
+--           field     the caller's limit, as the name of a hash field...
+--           cap, capPart, gain, unit    ...and as numbers
+--           now       the time on the caller's own timeline, or -1 for the shared one
+--   ASK     a TARGET, and then
+--           cost      of one call
+--           times     how many calls, one after another
+--           maxWait   the longest wait that the caller accepts
+--           ahead     further tokens to take, for waiters who proceed before this one
+--           strict    1 to refuse a call that is earlier than the bucket's stamp
+--           keepLimit 1 to leave an existing bucket under the limit that it has
+--
+-- The reply is Redis's time, and then for each key one of
+--
+--   its value         if that is SHORT, and the field is the one in the key's first TARGET
+--   OTHER, two lengths, its field and its value    The value is empty if it cannot be read,
+--                                                  and the field too if the key is missing.
+--
+-- A bucket is a hash of one field; docs/redis.md describes it. Times are microseconds. An amount is
+-- whole + part/unit tokens, and a bucket earns gain parts a microsecond. Every number is an integer
+-- below 2^53.
 
-local TAKE, FIRST, CHECK, COMMIT, ADJUST, CANCEL, PEEK, RESET, PROBE, COUNT = 1, 2, 3, 4, 5, 6, 7, 8, 9, 10
-local STRICT, FADE = 1, 2
-local STEP = '<i1i1i1i2i2i2i6i7i7i7i7i7i7i7i7i7'
-local SHORT, LONG = '<i6i7i7i5', '<i6i7i7i5i7' -- whole, part, stamp, expiry, and due unless it is the stamp
-local MISSING = '\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0'
-local TOLERANCE, MAX_DEBT = 1000, 1e14
-local call, try, KEYS = redis.call, redis.pcall, KEYS
+local HEADER, TARGET, ASK = '<i7i2', '<i2Bc0i6i7i7i7i7', '<i2Bc0i6i7i7i7i7i6i6i7i6BB'
+local SHORT = '<i6i7i7i5' -- whole, part, stamp, expiry
+local OTHER = '\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0' -- as long as SHORT, and never a valid one
+local MISSING = '\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0'
+local TOLERANCE = 1000 -- how far a time may stray from Redis's clock
+local KEYS, plan, call, try, pack, read = KEYS, ARGV[1], redis.call, redis.pcall, struct.pack, struct.unpack
 
-local pack, read
-local struct = rawget(_G, 'struct')
-if struct then
-  pack, read = struct.pack, struct.unpack
-else -- miniredis has no struct library; these handle little-endian signed integers
-  function pack(format, ...)
-    local values, bytes, i = { ... }, {}, 0
-    for size in format:gmatch('%d') do
-      i = i + 1
-      for _ = 1, tonumber(size) do
-        local rest = math.floor(values[i] / 256)
-        bytes[#bytes + 1] = string.char(values[i] - rest * 256)
-        values[i] = rest
-      end
-    end
-    return table.concat(bytes)
+-- The caller's time stands unless Redis's clock contradicts it.
+local clock = call('TIME')
+local seconds = clock[1] + 0
+local time = seconds * 1000000 + clock[2]
+local sharedNow, runs, at = read(HEADER, plan, 1)
+if sharedNow > time or sharedNow < time - TOLERANCE then sharedNow = time end
+
+-- Writes a bucket that is needed for so many microseconds. The key lives for a margin beyond
+-- that, so most writes can leave its expiry alone. Real time says nothing about a caller's own
+-- timeline, so there the margin is a day.
+local lastTTL, lastTTLText
+local function write(key, field, needed, own, format, whole, part, stamp, expiry, due, pause, setAside)
+  local ttl
+  if own or seconds + needed / 1e6 + 1.1 > expiry then
+    ttl = needed < 5e15 and needed * 1.25 / 1e6 + (own and 86402 or 3) or 6.25e9
+    ttl = ttl - ttl % 1
+    expiry = seconds + ttl
+    if ttl ~= lastTTL then lastTTL, lastTTLText = ttl, string.format('%d', ttl) end
   end
-  function read(format, s, at)
-    local values = {}
-    for size in format:gmatch('%d') do
-      local bytes = { s:byte(at, at + size - 1) }
-      local v = (bytes[#bytes] + 128) % 256 - 128
-      for i = #bytes - 1, 1, -1 do v = v * 256 + bytes[i] end
-      values[#values + 1] = v
-      at = at + size
-    end
-    values[#values + 1] = at
-    return unpack(values)
-  end
+  call('HSET', key, field, pack(format, whole, part, stamp, expiry, due, pause, setAside))
+  if ttl then call('EXPIRE', key, lastTTLText) end
 end
 
+----------------------------------------------------------------------------------------------------
+-- Plain takes, which are nearly all calls. Whatever is unusual about a key leaves it for take(), below.
+
+local reply = { pack('<i7', time) }
+local unusual -- for each such key, where its ASK is in the plan
+local missing -- whether the last key was, in which case the next is likely to be
+local first = 1
+for _ = 1, runs do
+  local last, field, cap, capPart, gain, unit, now, cost, times, maxWait, _, _, _, following = read(ASK, plan, at)
+  local own, latest = now >= 0, now
+  if not own then now, latest = sharedNow, time + TOLERANCE end
+
+  for k = first, last do
+    local key, value, whole, part, stamp, expiry = KEYS[k], nil, nil, nil, nil, nil
+    if missing then missing = call('EXISTS', key) == 0 end
+    if not missing then
+      value = try('HGET', key, field)
+      missing = not value and call('EXISTS', key) == 0
+    end
+    if missing then
+      value, whole, part, stamp, expiry = MISSING, cap, capPart, now, 0
+    elseif value and #value == 25 then
+      whole, part, stamp, expiry = read(SHORT, value, 1)
+      local parts = now > stamp and part + (now - stamp) * gain or part
+      if expiry > 0 and whole <= cap and part >= 0 and part < unit and stamp >= 0 and stamp <= latest and parts < 2 ^ 52 then
+        part = parts % unit
+        whole = whole + (parts - part) / unit
+        if whole > cap or whole == cap and part > capPart then whole, part = cap, capPart end
+        if now > stamp then stamp = now end
+      else
+        whole = nil
+      end
+    end
+
+    reply[k + 1] = value
+    if whole and whole >= cost then
+      whole = whole >= cost * times and whole - cost * times or whole % cost
+      write(key, field, ((cap - whole) * unit + capPart - part) / gain, own, SHORT, whole, part, stamp, expiry)
+    elseif not whole or own or maxWait > 0 then -- any other denial changes nothing
+      unusual = unusual or {}
+      unusual[k] = at
+    end
+  end
+  first, at = last + 1, following
+end
+
+if not unusual and at > #plan then return table.concat(reply) end
+
+----------------------------------------------------------------------------------------------------
+-- Arithmetic, as in internal/bucket/amount.go
+
+local MAX_DEBT = 1e14
+local min, max = math.min, math.max
+
 -- Returns (a*b + c) / d and the remainder. A quotient past 2^53 is only close, which is enough.
-local function muldiv(a, b, c, d)
+local function mulDiv(a, b, c, d)
   local x = a * b + c
   if x < 2 ^ 52 then
     local r = x % d
@@ -71,15 +137,142 @@ local function muldiv(a, b, c, d)
   return q, r
 end
 
--- Returns the balance that grows to the capacity in exactly t.
-local function fullAfter(t, cap, capPart, gain, unit)
-  local w, p = muldiv(t, gain, unit - 1 - capPart, unit)
-  if cap - w < -MAX_DEBT then return -MAX_DEBT, 0 end
-  return cap - w, unit - 1 - p
+local function sub(rule, whole, part, lessWhole, lessPart)
+  if part >= lessPart then return whole - lessWhole, part - lessPart end
+  return whole - lessWhole - 1, part - lessPart + rule.unit
 end
 
--- Returns the capacity, gain, unit and timeline in a field, or nothing if it is not a rule.
-local function parse(field)
+local function lesser(whole, part, otherWhole, otherPart)
+  if whole < otherWhole or whole == otherWhole and part < otherPart then return whole, part end
+  return otherWhole, otherPart
+end
+
+-- Returns an amount under another rule in this rule's parts, rounded up.
+local function convert(rule, from, whole, part)
+  local parts = mulDiv(part, rule.unit, from.unit - 1, from.unit)
+  if parts == rule.unit then return whole + 1, 0 end
+  return whole, parts
+end
+
+----------------------------------------------------------------------------------------------------
+-- One bucket, as in internal/bucket/state.go, take.go and amend.go. A bucket is a table of rule,
+-- whole, part, stamp, due, pause and setAside. A missing key has no rule.
+
+local function setBalance(b, whole, part)
+  local rule = b.rule
+  if whole > rule.cap or whole == rule.cap and part >= rule.capPart then
+    b.whole, b.part, b.setAside = rule.cap, rule.capPart, 0
+  else
+    b.whole, b.part = whole, part
+  end
+end
+
+-- Creates a missing bucket, and refills any other.
+local function open(b, rule, now)
+  if not b.rule then
+    b.rule, b.whole, b.part, b.stamp, b.due, b.pause, b.setAside = rule, rule.cap, rule.capPart, now, 0, 0, 0
+  elseif now > b.stamp then
+    local earned, part = mulDiv(now - b.stamp, b.rule.gain, b.part, b.rule.unit)
+    if b.pause > 0 then b.pause = max(b.pause - (now - b.stamp), 0) end
+    b.stamp = now
+    setBalance(b, b.whole + earned, part)
+  end
+end
+
+-- Returns the balance under another limit, with as much in use as before, and what is set aside.
+local function under(b, rule)
+  local old = b.rule
+  local whole, part = sub(rule, rule.cap, rule.capPart, convert(rule, old, sub(old, old.cap, old.capPart, b.whole, b.part)))
+  local lowest = -max(rule.cap, 1)
+  if rule.cap >= old.cap then lowest = min(lowest, whole) end
+  whole = whole - b.setAside
+  return max(whole, lowest), part, min(max(lowest - whole, 0), MAX_DEBT)
+end
+
+-- Returns the balance, less what would overflow before a pause ends.
+local function usable(b)
+  if b.pause == 0 then return b.whole, b.part end
+  local rule = b.rule
+  local whole, part = sub(rule, rule.cap, rule.capPart, mulDiv(b.pause, rule.gain, 0, rule.unit))
+  if whole < -MAX_DEBT then whole, part = -MAX_DEBT, 0 end
+  return lesser(b.whole, b.part, whole, part)
+end
+
+-- Brings the bucket up to date, and returns how long the ask has to wait, or nil if it is denied.
+local function quote(b, ask)
+  open(b, ask.rule, ask.now)
+  if b.rule ~= ask.rule and not ask.keepLimit then
+    local whole, part, setAside = under(b, ask.rule)
+    if ask.cost > 0 or setAside <= b.setAside then
+      b.rule, b.whole, b.part, b.setAside = ask.rule, whole, part, setAside
+    end
+  end
+  if ask.cost == 0 then return 0 end
+  local rule, wait, whole, part = b.rule, b.pause, usable(b)
+  local short = ask.ahead + ask.cost - whole
+  if short > 0 then
+    wait = max(wait, (mulDiv(short - 1, rule.unit, rule.unit - part + rule.gain - 1, rule.gain)))
+  end
+  if wait <= ask.maxWait and ask.cost <= rule.cap and b.whole > -MAX_DEBT then return wait end
+end
+
+-- Charges for as many of the ask's calls as there are tokens for, and at least for the one quoted.
+local function grant(b, ask, wait)
+  local whole, part = usable(b)
+  local calls = ask.times > 1 and min(ask.times, math.floor(whole / ask.cost)) or 1
+  b.whole, b.part, b.due = whole - ask.ahead - ask.cost * calls, part, b.stamp + wait
+  if wait == 0 then b.setAside = 0 end
+end
+
+-- Takes an amount, but does not push the balance below floor. A negative amount is a refund.
+local function charge(b, takenUnder, whole, part, floor)
+  if whole < 0 and b.rule ~= takenUnder then
+    local repaid = min(b.setAside, (sub(b.rule, 0, 0, whole, part)))
+    b.setAside, whole = b.setAside - repaid, whole + repaid
+  end
+  local newWhole, newPart = sub(b.rule, b.whole, b.part, whole, part)
+  if newWhole >= floor or whole < 0 then
+    setBalance(b, newWhole, newPart)
+  elseif b.whole >= floor then
+    setBalance(b, floor, 0)
+  end
+end
+
+local function cancel(b, takenUnder, tokens, due, prevDue, lessEarned)
+  local whole, part = -tokens, 0
+  if b.due == due then -- no call proceeds after it
+    b.due = prevDue
+  elseif max(b.due, due) > b.stamp then -- others were told their turns on the strength of it
+    return
+  elseif lessEarned == 1 then
+    local earned, earnedPart = mulDiv(b.stamp - due, b.rule.gain, 0, b.rule.unit)
+    whole, part = lesser(earned - min(tokens, b.rule.cap), earnedPart, 0, 0)
+  end
+  charge(b, takenUnder, whole, part, -MAX_DEBT)
+end
+
+local function bill(b, takenUnder, ceiling, ceilingPart, owed, owedPart, floor, pause)
+  if b.rule == takenUnder then b.whole, b.part = lesser(b.whole, b.part, ceiling, ceilingPart) end
+  local whole, part = convert(b.rule, takenUnder, owed, owedPart)
+  charge(b, takenUnder, whole, part, floor)
+  b.pause = max(b.pause, pause)
+end
+
+----------------------------------------------------------------------------------------------------
+-- Storage. Version 1 has SHORT values, and LONG ones where due is not the stamp. Version 2 is
+-- written only while a bucket has a pause or something set aside.
+
+local LONG, VERSION_2 = SHORT .. 'i7', SHORT .. 'i7i7i6' -- and due; and due, pause and setAside
+local rules = {} -- by their fields in version 1
+local buckets, storedField, changed = {}, {}, {} -- by the place of the key; a damaged bucket is false
+
+local function newRule(field, cap, capPart, gain, unit)
+  rules[field] = { field = field, own = field:byte(2) == 99, cap = cap, capPart = capPart, gain = gain, unit = unit }
+  return rules[field]
+end
+
+-- Returns the rule that a field of version 1 stands for, if any.
+local function parseRule(field)
   if #field > 34 or not field:find('^\1[sc]') then return end
   local numbers, v, weight = {}, 0, 1
   for _, byte in ipairs({ field:byte(3, -1) }) do
@@ -90,193 +283,144 @@ local function parse(field)
     end
   end
   local cap, capPart, gain, unit = unpack(numbers)
-  if #numbers == 4 and weight == 1 and cap <= 1e12 and capPart < unit and gain > 0 and math.max(gain, unit) <= 2 ^ 52 then
-    return cap, capPart, gain, unit, field:byte(2) == 99
+  if #numbers == 4 and weight == 1 and cap <= 1e12 and capPart < unit and gain > 0 and max(gain, unit) <= 2 ^ 52 then
+    return newRule(field, cap, capPart, gain, unit)
   end
 end
 
--- The caller's time stands unless Redis's clock contradicts it.
-local clock = call('TIME')
-local time = clock[1] * 1000000 + clock[2]
-local latest, seconds, plan = time + TOLERANCE, clock[1] + 0, ARGV[1]
-local shared, at = read('<i7', plan, 1)
-if shared > time or shared < time - TOLERANCE then shared = time end
+-- Returns the bucket in a field and its value, or false if they hold none.
+local function decode(field, value)
+  local size, whole, part, stamp, expiry, due, pause, setAside = #value, nil, nil, nil, nil, nil, 0, 0
+  if size == 25 then
+    whole, part, stamp, expiry = read(SHORT, value, 1)
+    due = stamp
+  elseif size == 32 then
+    whole, part, stamp, expiry, due = read(LONG, value, 1)
+  elseif size == 45 and field:byte() == 2 then
+    whole, part, stamp, expiry, due, pause, setAside = read(VERSION_2, value, 1)
+    field = '\1' .. field:sub(2)
+  end
+  local rule = whole and (rules[field] or parseRule(field))
+  if not rule or expiry <= 0 or whole > rule.cap or part < 0 or part >= rule.unit or stamp < 0 or pause < 0 or setAside < 0 then
+    return false
+  end
+  return { rule = rule, whole = whole, part = part, stamp = stamp, due = due, pause = pause, setAside = setAside, expiry = expiry }
+end
 
-local reply, notes, members = { '' }, nil, 0
-local open -- by key: the buckets that a later step returns to
-local granted, broken, delay -- the verdict on one call, from its FIRST and CHECK steps to its COMMIT steps
-local lastTTL, lastTTLText
-local absent -- the last key was missing, so the next is likely to be
+-- Reads a key, which is likely to have the given field, and puts it in the reply.
+local function load(k, likelyField)
+  local key, field = KEYS[k], likelyField
+  local value = not missing and try('HGET', key, field)
+  if not value or #value == 0 then
+    local hash = try('HGETALL', key)
+    if hash.err and not hash.err:find('WRONGTYPE') then call('HGETALL', key) end -- not the key's fault, so raise it
+    missing = not hash.err and #hash == 0
+    if missing then
+      reply[k + 1], buckets[k] = MISSING, {}
+      return
+    end
+    field, value = hash[1] or '', #hash == 2 and hash[2] or ''
+  end
 
+  local b = decode(field, value)
+  buckets[k], storedField[k] = b, field
+  if not b then
+    reply[k + 1] = OTHER .. '\1\0' .. (field .. '?'):sub(1, 1)
+    return
+  end
+  reply[k + 1] = field == likelyField and #value == 25 and value or OTHER .. string.char(#field, #value) .. field .. value
+  if b.stamp > time + TOLERANCE and not b.rule.own then -- Redis's clock has stepped back
+    b.due = max(b.due - (b.stamp - time), 0)
+    b.stamp, changed[k] = time, true
+  end
+end
+
+local function store(k, b)
+  local key, rule, field = KEYS[k], b.rule, nil
+  if rule then
+    local format = b.due == b.stamp and SHORT or LONG
+    local needed = ((rule.cap - b.whole) * rule.unit + rule.capPart - b.part) / rule.gain
+    field = rule.field
+    if b.pause > 0 or b.setAside > 0 then field, format, needed = '\2' .. field:sub(2), VERSION_2, max(needed, b.pause) end
+    write(key, field, needed, rule.own, format, b.whole, b.part, b.stamp, b.expiry or 0, b.due, b.pause, b.setAside)
+  end
+  if storedField[k] and storedField[k] ~= field then call('HDEL', key, storedField[k]) end
+end
+
+----------------------------------------------------------------------------------------------------
+-- The steps
+
+local TAKE, PEEK, RESET, CHARGE, PAUSE, CANCEL, BILL = 1, 2, 3, 4, 5, 6, 7
+local CHANGES = { [CHARGE] = '<i7', [PAUSE] = '<i7', [CANCEL] = '<i7i7i7i7', [BILL] = '<i7i7i7i7i7i7' }
+
+-- Returns the bucket, the rule and the time of a TARGET. The bucket is false if the call may not use it.
+local function target(k, field, cap, capPart, gain, unit, now)
+  local rule = rules[field] or unit > 0 and newRule(field, cap, capPart, gain, unit) -- Inspect and Reset have none
+  if buckets[k] == nil then load(k, field) end
+  local b = buckets[k]
+  if b and b.rule and rule and b.rule.own ~= rule.own then b = false end
+  return b, rule, now >= 0 and now or sharedNow
+end
+
+-- Runs count ASKs, and charges all or none. Returns where they end. A run's ASK needs its key given.
+local function take(at, count, givenKey)
+  local asks, valid, granted = {}, true, true
+  for i = 1, count do
+    local k, field, cap, capPart, gain, unit, when, cost, times, maxWait, ahead, strict, keepLimit, following = read(ASK, plan, at)
+    k, at = givenKey or k, following
+    local b, rule, now = target(k, field, cap, capPart, gain, unit, when)
+    valid = valid and b and not (strict == 1 and b.rule and now < b.stamp)
+    asks[i] = { k = k, rule = rule, now = now, cost = cost, times = times, maxWait = maxWait, ahead = ahead, keepLimit = keepLimit == 1 }
+  end
+  if not valid then return at end
+
+  local waits = {}
+  for i, ask in ipairs(asks) do
+    local b = buckets[ask.k]
+    waits[i] = quote(b, ask)
+    granted = granted and waits[i]
+    -- A mere refill need not be stored, unless callers keep their own time.
+    if ask.rule.own or storedField[ask.k] and storedField[ask.k] ~= b.rule.field then changed[ask.k] = true end
+  end
+  for i, ask in ipairs(asks) do
+    if granted and ask.cost > 0 then
+      grant(buckets[ask.k], ask, waits[i])
+      changed[ask.k] = true
+    end
+  end
+  return at
+end
+
+local function amend(b, rule, now, kind, ...)
+  open(b, rule, now)
+  if kind == CHARGE then
+    charge(b, rule, ..., 0, -MAX_DEBT)
+  elseif kind == PAUSE then
+    b.pause = max(b.pause, (...))
+  elseif kind == CANCEL then
+    cancel(b, rule, ...)
+  else
+    bill(b, rule, ...)
+  end
+end
+
+for k, askAt in pairs(unusual or {}) do take(askAt, 1, k) end
 while at <= #plan do
-  local kind, final, mode, first, last, name, newCap, newCapPart, newGain, newUnit, now, n, nPart, a, b, c, rest =
-    read(STEP, plan, at)
-  at, name = rest, ARGV[name]
-  local newOwn = now >= 0
-  if not newOwn then now = shared end
-
-  if kind >= PROBE then -- not about a bucket
-    local key, result = KEYS[first], nil
-    if kind == PROBE then -- a write that leaves nothing behind
-      result = try('HSET', key, 'tokenbucket probe', '')
-      if result == 1 then call('HDEL', key, 'tokenbucket probe') end
-    elseif kind == COUNT then
-      result = try('ZCARD', key)
-    else -- join the fleet for n microseconds; 0 leaves it
-      result = try('ZADD', key, string.format('%d', time + n), name)
-      if type(result) == 'number' then
-        call('EXPIRE', key, '60')
-        call('ZREMRANGEBYSCORE', key, '0', string.format('%d', time))
-        result = call('ZCARD', key)
-      end
-    end
-    if type(result) == 'table' then -- an error must not hide what earlier steps have charged
-      if first == 1 and not result.err:find('WRONGTYPE') then return result end
-    elseif kind ~= PROBE then
-      members = result
-    end
-    last = 0
-  end
-
-  for k = first, last do
-    -- Load. stored is the field in Redis, field the rule in force; both are nil for a missing key.
-    local key, kept = KEYS[k], open and open[k]
-    local stored, field, dirty, bad, value, whole, part, stamp, expiry, due
-    local cap, capPart, gain, unit, own = newCap, newCapPart, newGain, newUnit, newOwn
-    if kept then
-      field, whole, part, stamp, due, dirty, stored, expiry, bad = unpack(kept, 1, 9)
-      if field and field ~= name and not bad then cap, capPart, gain, unit, own = parse(field) end
-    else
-      value = not absent and try('HGET', key, name)
-      absent = not value and call('EXISTS', key) == 0
-      if absent then reply[k + 1] = MISSING end
-    end
-    if not (kept or absent) then
-      field = name
-      if not value then
-        local hash = try('HGETALL', key)
-        field, value = hash[1] or '', hash.err and hash or #hash == 2 and hash[2] or ''
-        if field ~= name then cap, capPart, gain, unit, own = parse(field) end
-      end
-      local size = #value
-      if size == 25 then
-        whole, part, stamp, expiry = read(SHORT, value, 1)
-        due = stamp
-      elseif size == 32 then
-        whole, part, stamp, expiry, due = read(LONG, value, 1)
-      elseif type(value) == 'table' and not value.err:find('WRONGTYPE') then
-        return value
-      end
-      stored = field
-      if not (whole and cap) or expiry <= 0 or whole > cap or part < 0 or part >= unit or stamp < 0 then
-        bad = true
-      elseif stamp > latest and not own then -- Redis's clock stepped back
-        due = math.max(due - (stamp - time), 0)
-        stamp, dirty = time, true
-      end
-      if size == 25 and field == name and not bad then
-        reply[k + 1] = value
-      else
-        reply[k + 1] = MISSING
-        local f, v = bad and field:sub(1, 1) or field, bad and '' or value
-        notes = notes or {}
-        notes[#notes + 1] = pack('<i2i1i1', k, #f, #v) .. f .. v
-      end
-    end
-    if final == 0 and not kept then
-      open, kept = open or {}, { field, whole, part, stamp, due, dirty, stored, expiry, bad }
-      open[k] = kept
-    end
-
-    if kind == FIRST then granted, broken, delay = true, false, b end
-    if kind == RESET and not bad then
-      field, dirty = nil, true
-    elseif bad or own ~= newOwn or mode == STRICT and field and now < stamp then
-      broken = true
-    elseif kind ~= PEEK and not (broken and kind == COMMIT) then
-      -- Refill under the rule in force, then change to the caller's.
-      if not field then
-        whole, part, stamp, due = cap, capPart, now, 0
-      elseif now > stamp then
-        local w, p = 0, (now - stamp) * gain + part
-        if p >= unit then w, p = muldiv(now - stamp, gain, part, unit) end
-        whole, part, stamp = whole + w, p, now
-        if whole > cap or whole == cap and part > capPart then whole, part = cap, capPart end
-      end
-      if field and field ~= name then
-        part, dirty = muldiv(part, newUnit, 0, unit), true
-        cap, capPart, gain, unit = newCap, newCapPart, newGain, newUnit
-        if whole > cap or whole == cap and part > capPart then whole, part = cap, capPart end
-      end
-      field, dirty = name, dirty or own
-
-      if kind == TAKE then -- a calls that cost n each
-        if n > 0 and whole >= n and a > 0 then
-          whole, dirty = whole >= n * a and whole - n * a or whole % n, true
-          if due < stamp then due = stamp end
-        end
-      elseif kind <= COMMIT then -- one bucket of a call that costs n, and waits at most a and at least b
-        local wait = 0
-        if n > 0 and whole < n then wait = muldiv(n - whole - 1, unit, unit - part + gain - 1, gain) end
-        if kind ~= COMMIT then
-          if n > cap or wait > a or n > 0 and whole <= -MAX_DEBT then granted = false end
-          if wait > delay then delay = wait end
-        elseif granted and n > 0 then
-          if wait < delay then -- charged as of the time when the call proceeds
-            local w, p = fullAfter(delay, cap, capPart, gain, unit)
-            if w < whole or w == whole and p < part then whole, part = w, p end
-          end
-          whole, dirty = whole - n, true
-          if due < stamp + delay then due = stamp + delay end
-        end
-      else
-        if kind == ADJUST then -- lower to a + b/unit, then charge n + nPart/unit, but not to below c
-          if a < whole or a == whole and b < part then whole, part = a, b end
-          local w, p = whole - n, part - nPart
-          if p < 0 then w, p = w - 1, p + unit end
-          if w >= c or n < 0 then
-            whole, part = w, p
-          elseif whole >= c then
-            whole, part = c, 0
-          end
-        elseif due == a then -- CANCEL n that moved due from b to a, and held back c + nPart/unit of refill
-          whole = whole + n
-          local w, p
-          if a > stamp then w, p = fullAfter(a - stamp, cap, capPart, gain, unit) end
-          if c + nPart == 0 or w == whole and p == part then whole, part, due = whole + c, part + nPart, b end
-        elseif due <= stamp and a <= stamp then -- CANCEL with nobody waiting: with mode FADE, less what was earned back
-          local w, p = muldiv(mode == FADE and stamp - a or 0, gain, 0, unit)
-          if w < n then whole, part = whole + n - w - 1, part + unit - p end
-        end
-        if part >= unit then whole, part = whole + 1, part - unit end
-        if whole > cap or whole == cap and part > capPart then whole, part = cap, capPart end
-        dirty = true
-      end
-    end
-
-    -- Store, on the last step that uses the key.
-    if final == 0 then
-      if kind ~= FIRST and kind ~= CHECK then
-        kept[1], kept[2], kept[3], kept[4], kept[5], kept[6] = field, whole, part, stamp, due, dirty
-      end
-    elseif dirty then
-      if field then
-        -- The key outlives its refill by a margin, so most writes can leave the expiry alone.
-        local refill, ttl = ((cap - whole) * unit + capPart - part) / gain / 1e6, nil
-        if own or not stored or seconds + refill + 1.1 > expiry then
-          ttl = refill < 5e9 and refill * 1.25 + (own and 86402 or 3) or 6.25e9
-          ttl = ttl - ttl % 1
-          expiry = seconds + ttl
-          if ttl ~= lastTTL then lastTTL, lastTTLText = ttl, string.format('%d', ttl) end
-        end
-        call('HSET', key, field, pack(due == stamp and SHORT or LONG, whole, part, stamp, expiry, due))
-        if ttl then call('EXPIRE', key, lastTTLText) end
-      end
-      if stored and stored ~= field then call('HDEL', key, stored) end
+  local kind, count = plan:byte(at, at + 1)
+  if kind == TAKE then
+    at = take(at + 2, count)
+  else
+    local k, field, cap, capPart, gain, unit, when, following = read(TARGET, plan, at + 2)
+    local b, rule, now = target(k, field, cap, capPart, gain, unit, when)
+    at = following + 7 * count
+    if b and kind == RESET then
+      b.rule, changed[k] = nil, true
+    elseif b and kind ~= PEEK then
+      amend(b, rule, now, kind, read(CHANGES[kind], plan, following))
+      changed[k] = true
     end
   end
 end
 
-reply[1] = pack('<i7i4', time, members)
-if notes then reply[#reply + 1] = table.concat(notes) end
+for k in pairs(changed) do store(k, buckets[k]) end
 return table.concat(reply)

@@ -35,10 +35,10 @@ type Histogram struct {
 
 // Stats returns the limiter's counters. They are read one by one, not at a single instant.
 func (l *Limiter) Stats() Stats {
-	s := Stats{Allowed: map[Source]uint64{}, Denied: map[Source]uint64{}, FleetSize: 1, Waiters: int(l.waiters.count.Load())}
+	s := Stats{Allowed: map[Source]uint64{}, Denied: map[Source]uint64{}, FleetSize: 1, Waiters: l.queues.Waiters()}
 	for i := range l.counts {
 		c := &l.counts[i]
-		for source := SourceRedis; source <= SourceLease; source++ {
+		for _, source := range []Source{SourceRedis, SourceLocal, SourceFallback, SourceLease} {
 			s.Allowed[source] += c.allowed[source].Load()
 			s.Denied[source] += c.denied[source].Load()
 		}
@@ -74,7 +74,7 @@ func histogram(from *remote.Histogram, bounds []int64, unit float64) Histogram {
 type counts [64]stripe
 
 type stripe struct {
-	allowed, denied  [SourceLease + 1]atomic.Uint64
+	allowed, denied  [len(sourceNames)]atomic.Uint64
 	errors, shielded atomic.Uint64
 	_                [32]byte
 }
@@ -85,17 +85,20 @@ func (c *counts) mine() *stripe {
 	return &c[uint64(uintptr(unsafe.Pointer(&here))>>11)*0x9e3779b97f4a7c15>>58] //nolint:gosec // the address is only hashed
 }
 
-func (c *counts) add(op *bucket.Op, items []bucket.Item, shielded bool, err error) {
-	var source bucket.Source
-	for i := range items {
-		source = max(source, items[i].Source)
+// add counts a decision. One that the fallback had any part in is the fallback's.
+func (c *counts) add(d bucket.Decision, err error) {
+	var source Source
+	for i := range d {
+		if i == 0 || d[i].Fallback {
+			source = sourceOf(&d[i])
+		}
 	}
 	switch s := c.mine(); {
 	case err != nil:
 		s.errors.Add(1)
-	case shielded:
+	case d[0].Shielded:
 		s.shielded.Add(1)
-	case op.Granted:
+	case d.Granted():
 		s.allowed[source].Add(1)
 	default:
 		s.denied[source].Add(1)

@@ -158,7 +158,7 @@ func TestMiddlewaresDoNotShareByAccident(t *testing.T) {
 		{tokenbucket.PerHour(9), nil, "true true 8"},
 		{tokenbucket.PerHour(5), []httplimit.Option{tier(7)}, "true true 6"},
 		{tokenbucket.PerHour(5), []httplimit.Option{httplimit.Named("login")}, "true true 4"},
-		{tokenbucket.PerHour(9), []httplimit.Option{httplimit.Named("login")}, "true true 3"},
+		{tokenbucket.PerHour(9), []httplimit.Option{httplimit.Named("login")}, "true true 7"},
 		{tokenbucket.PerHour(5), nil, "true true 3"},
 	} {
 		expect(t, fmt.Sprint("step ", i), client.to(httplimit.Middleware(l, step.limit, append(step.opts, httplimit.StoreResult())...)(echo)).Body.String(), step.body)

@@ -13,14 +13,11 @@ import (
 // maxPause keeps one bad Retry-After from stopping a fleet for long.
 const maxPause = 10 * time.Minute
 
-// gate is the limit of a bucket that is only ever paused, to tell a pause from a queue.
-var gate = tokenbucket.Limit{Capacity: 1, Rate: 1, Per: time.Microsecond}
-
 type transport struct {
-	limiter      *tokenbucket.Limiter
-	key, gateKey string
-	limit        tokenbucket.Limit
-	base         http.RoundTripper
+	limiter *tokenbucket.Limiter
+	key     string
+	limit   tokenbucket.Limit
+	base    http.RoundTripper
 }
 
 // Transport returns a RoundTripper that waits for a token from key's bucket before each request,
@@ -32,7 +29,7 @@ func Transport(l *tokenbucket.Limiter, key string, limit tokenbucket.Limit, base
 	if base == nil {
 		base = http.DefaultTransport
 	}
-	return &transport{l, key, key + "|paused", limit, base}
+	return &transport{l, key, limit, base}
 }
 
 func (t *transport) RoundTrip(r *http.Request) (*http.Response, error) {
@@ -45,29 +42,18 @@ func (t *transport) RoundTrip(r *http.Request) (*http.Response, error) {
 	resp, err := t.base.RoundTrip(r)
 	if err == nil && resp.StatusCode == http.StatusTooManyRequests {
 		if d := retryAfter(resp.Header); d > 0 {
-			// The gate first, so that it opens before the bucket has a token. The caller is
-			// owed the response whether or not these succeed.
-			ctx := context.WithoutCancel(r.Context())
-			_ = t.limiter.Pause(ctx, t.gateKey, gate, d)
-			_ = t.limiter.Pause(ctx, t.key, t.limit, d)
+			_ = t.limiter.Pause(context.WithoutCancel(r.Context()), t.key, t.limit, d) // the caller is owed the response either way
 		}
 	}
 	return resp, err
 }
 
+// wait tries Allow first, which a lease can answer.
 func (t *transport) wait(ctx context.Context) error {
 	if r, err := t.limiter.Allow(ctx, t.key, t.limit); err != nil || r.Allowed {
 		return err
 	}
-	for {
-		if err := t.limiter.Wait(ctx, t.key, t.limit); err != nil {
-			return err
-		}
-		// A request whose turn comes in a pause queues again.
-		if r, err := t.limiter.Peek(ctx, t.gateKey, gate); err != nil || r.Allowed {
-			return err
-		}
-	}
+	return t.limiter.Wait(ctx, t.key, t.limit)
 }
 
 // retryAfter reads seconds or a date. A date is taken on the server's own clock, if it sent that.

@@ -71,6 +71,19 @@ func (b *body) Close() error {
 	return nil
 }
 
+func TestPauseCostsNoQuota(t *testing.T) {
+	env, limit := limitertest.New(t), tokenbucket.PerDay(1000)
+	rt := httplimit.Transport(env.Limiter, "api", limit, roundTripper(func(*http.Request) (*http.Response, error) {
+		return &http.Response{StatusCode: http.StatusTooManyRequests, Header: http.Header{"Retry-After": {"1"}}}, nil
+	}))
+	expect(t, "error", send(t.Context(), rt, "http://127.0.0.1/", nil), nil)
+	env.Advance(time.Second)
+	r, err := env.AllowUpTo(t.Context(), "api", limit, 1000)
+	expect(t, "error", err, nil)
+	expect(t, "left after the pause", r.Taken, 999)
+	expect(t, "keys in use", env.Stats().LocalKeys, 1)
+}
+
 func TestQueuedRequestsRespectAPause(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		l, _ := tokenbucket.NewLocal()

@@ -5,6 +5,7 @@ import (
 	"context"
 	"log/slog"
 	"net"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -14,11 +15,13 @@ import (
 
 	"github.com/tokenbucket/tokenbucket"
 	"github.com/tokenbucket/tokenbucket/internal/clock"
-	"github.com/tokenbucket/tokenbucket/internal/settings"
 )
 
 // patience bounds, in real time, what should take no time at all.
 const patience = time.Minute
+
+// catchUpTime is long enough for an outage to end, and for the size of the fleet to rise or fall.
+const catchUpTime = 5 * time.Second
 
 var epoch = time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)
 
@@ -30,19 +33,21 @@ type Env struct {
 	t     testing.TB
 	opts  []tokenbucket.Option
 	redis *miniredis.Miniredis
-	clock clock.Manual
+
+	clock      *clock.Manual // the time that the test moves
+	background *clock.Manual // moves whenever heartbeats and recovery should catch up
 
 	mu        sync.Mutex
 	stopped   bool
 	instances []*tokenbucket.Limiter
-	catchUps  []func()
 }
 
 // New returns an Env with one instance, and has the test clean it up. Time stands still until
 // [Env.Advance]. The options apply to every instance, and logs go to the test's output.
 func New(t testing.TB, opts ...tokenbucket.Option) *Env {
 	t.Helper()
-	e := &Env{t: t, opts: opts, redis: miniredis.NewMiniRedis()}
+	e := &Env{t: t, opts: opts, redis: miniredis.NewMiniRedis(), background: clock.NewManual(nil)}
+	e.clock = clock.NewManual(func(now time.Duration) { e.redis.SetTime(epoch.Add(now)) })
 	e.redis.SetTime(epoch)
 	e.redis.ClockTTL(true)
 	t.Cleanup(e.redis.Close)
@@ -62,27 +67,31 @@ func (e *Env) AddInstance(opts ...tokenbucket.Option) *tokenbucket.Limiter {
 		Dialer:     func(context.Context, string, string) (net.Conn, error) { return e.redis.Dial() },
 	})
 	e.t.Cleanup(func() { _ = client.Close() })
-	fake := func(s *settings.Settings) error {
-		s.Fake, s.Timeout, s.Logger = &e.clock, patience, slog.New(slog.NewTextHandler(e.t.Output(), nil))
-		s.OnStart = func(catchUp func()) { e.catchUps = append([]func(){catchUp}, e.catchUps...) }
-		return nil
-	}
-	l, err := tokenbucket.New(client, append(append([]tokenbucket.Option{fake}, e.opts...), opts...)...)
+	defaults := []tokenbucket.Option{tokenbucket.WithTimeout(patience), tokenbucket.WithLogger(slog.New(slog.NewTextHandler(e.t.Output(), nil)))}
+	l, err := tokenbucket.New(clockedClient{client, e}, slices.Concat(defaults, e.opts, opts)...)
 	if err != nil {
 		e.t.Fatal(err)
 	}
 	e.t.Cleanup(func() { _ = l.Close() })
 	e.instances = append(e.instances, l)
-	e.catchUp()
+	e.catchUp(catchUpTime)
 	return l
 }
 
-// catchUp has each instance, the newest first, do now what it would do within a second.
-func (e *Env) catchUp() {
+// A clockedClient makes a limiter run on the Env's clocks.
+type clockedClient struct {
+	*redis.Client
+	env *Env
+}
+
+func (c clockedClient) Clocks() clock.Pair {
+	return clock.Pair{Buckets: c.env.clock, Background: c.env.background}
+}
+
+// catchUp has the instances do now the background work of the next d.
+func (e *Env) catchUp(d time.Duration) {
 	if !e.stopped {
-		for _, f := range e.catchUps {
-			f()
-		}
+		e.background.Advance(d)
 	}
 }
 
@@ -94,8 +103,8 @@ func (e *Env) Advance(d time.Duration) {
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.redis.SetTime(epoch.Add(e.clock.Now() + d))
 	e.clock.Advance(d)
+	e.catchUp(min(d, catchUpTime))
 }
 
 // AwaitWaiters returns when exactly n calls are blocked in Wait, over all instances. Call it
@@ -129,5 +138,5 @@ func (e *Env) setError(text string) {
 	defer e.mu.Unlock()
 	e.redis.SetError(text)
 	e.stopped = text != ""
-	e.catchUp()
+	e.catchUp(catchUpTime)
 }

@@ -41,6 +41,26 @@ func TestAdvance(t *testing.T) {
 	}
 }
 
+func TestOneAdvanceReleasesAWholeQueue(t *testing.T) {
+	env := limitertest.New(t)
+	takes(t, env.Limiter, 6, tokenbucket.SourceRedis)
+	done := make(chan error)
+	for range 20 {
+		go func() { done <- env.Wait(t.Context(), "k", limit) }()
+	}
+	env.AwaitWaiters(20)
+	env.Advance(190 * time.Second)
+	if n := env.Stats().Waiters; n != 1 {
+		t.Fatalf("%d calls are still waiting, want 1", n)
+	}
+	env.Advance(10 * time.Second)
+	for range 20 {
+		if err := <-done; err != nil {
+			t.Fatal(err)
+		}
+	}
+}
+
 func outage(t *testing.T) {
 	env := limitertest.New(t)
 	other := env.AddInstance()

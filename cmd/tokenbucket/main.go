@@ -19,7 +19,7 @@ import (
 	"github.com/redis/go-redis/v9/logging"
 	"github.com/spf13/cobra"
 
-	"github.com/tokenbucket/tokenbucket/internal/settings"
+	"github.com/tokenbucket/tokenbucket/internal/remote"
 )
 
 // errDenied makes the exit status 1. The denial is already printed.
@@ -54,7 +54,7 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	}
 	flags := root.PersistentFlags()
 	flags.StringVar(&a.url, "redis", "", "Redis `URL` (default $REDIS_URL, or else "+defaultURL+")")
-	flags.StringVar(&a.prefix, "prefix", settings.Default().Prefix, "`text` before every key in Redis")
+	flags.StringVar(&a.prefix, "prefix", remote.DefaultPrefix, "`text` before every key in Redis")
 	flags.DurationVar(&a.timeout, "timeout", 5*time.Second, "how long to wait for each answer from Redis")
 	flags.BoolVar(&a.json, "json", false, "print JSON")
 	root.AddCommand(a.take(), a.inspect(), a.top(), a.reset(), a.simulate())

@@ -126,10 +126,7 @@ func simulateLog(cmd *cobra.Command, limits []tokenbucket.Limit, file string) (r
 	}
 	r := &replay{clients: map[string]*client{}, first: math.MaxInt64, last: math.MinInt64}
 	for _, limit := range limits {
-		rule, err := bucket.Compile(bucket.Limit(limit), true)
-		if err != nil {
-			return nil, err
-		}
+		rule := new(bucket.Compile(limit.Capacity, limit.Rate, limit.Per, true))
 		r.rules, r.report.Limits = append(r.rules, rule), append(r.report.Limits, limitOutcome{Limit: limit})
 	}
 	if err := r.read(cmd.Context(), in, progress); err != nil {
@@ -187,7 +184,9 @@ func (r *replay) decide(n int) {
 		}
 		for i, rule := range r.rules {
 			l := &c.limits[i]
-			if l.state.Advance(rule, req.at); !l.state.Take(1) {
+			ask := bucket.Ask{Target: bucket.Target{Rule: rule, Now: req.at}, N: 1}
+			d, _ := bucket.Take([]bucket.State{l.state}, []bucket.Ask{ask}, make(bucket.Decision, 0, 1)) // under one rule it cannot fail
+			if l.state = d[0].State; !d[0].Allowed {
 				l.denied++
 			}
 		}

@@ -14,7 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tokenbucket/tokenbucket"
-	"github.com/tokenbucket/tokenbucket/internal/remote"
+	"github.com/tokenbucket/tokenbucket/internal/fleet"
 )
 
 const scanPage = 500
@@ -86,7 +86,7 @@ func (s *survey) run(ctx context.Context) (err error) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, s.app.timeout)
 	defer cancel()
-	s.report.FleetSize, err = remote.FleetSize(ctx, s.client, s.app.prefix)
+	s.report.FleetSize, err = fleet.Count(ctx, s.client, s.app.prefix)
 	return err
 }
 

@@ -56,6 +56,11 @@ func (r *Rule) Earned(d int64) Amount {
 	return Amount{whole, part}
 }
 
+// Refilled returns what a balance has grown to after d >= 0.
+func (r *Rule) Refilled(balance Amount, d int64) Amount {
+	return lesser(r.Add(balance, r.Earned(d)), r.Cap)
+}
+
 // Until returns the time in which a balance grows to goal, rounded up.
 func (r *Rule) Until(balance, goal Amount) int64 {
 	if !balance.Less(goal) {
@@ -66,6 +71,12 @@ func (r *Rule) Until(balance, goal Amount) int64 {
 	lo, carry := bits.Add64(lo, uint64(gap.Part+r.Gain-1), 0)
 	d, _ := div(hi+carry, lo, r.Gain)
 	return d
+}
+
+// convert returns an amount under another rule in this rule's parts, rounded up.
+func (r *Rule) convert(a Amount, from *Rule) Amount {
+	part, rest := mulDiv(a.Part, r.Unit, from.Unit)
+	return r.Add(Amount{a.Whole, part}, Amount{Part: min(rest, 1)})
 }
 
 // Float returns a in tokens.

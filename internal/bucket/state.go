@@ -2,81 +2,100 @@ package bucket
 
 // State is one bucket. The zero State is a missing key, which is a full bucket under any rule.
 type State struct {
-	Rule    *Rule
-	Balance Amount // negative while in debt
-	Stamp   int64  // when Balance was right
-	Due     int64  // the latest time at which a granted call proceeds
+	Rule     *Rule
+	Balance  Amount // negative while in debt
+	Stamp    int64  // when Balance and Pause were right
+	Due      int64  // when the call that was granted last proceeds
+	Pause    int64  // how long from Stamp nothing is granted
+	SetAside int64  // tokens in use that a lowered capacity does not count as debt; see Under
 }
 
-// Check reports whether a call may use the bucket. A strict call may not be late.
-func (s *State) Check(r *Rule, now int64, strict bool) error {
+// A Target is the bucket that a call is about, and when the call is made.
+type Target struct {
+	Key  string
+	Rule *Rule // the caller's limit
+	Now  int64
+	// Scale is what one token costs, or 0 for 1. An instance's share of a bucket is the same
+	// bucket with dearer tokens, which keeps the arithmetic exact.
+	Scale int64
+}
+
+// scaled returns the price of n tokens. In a share, a count beyond any capacity is cut short of overflowing.
+func scaled(n, scale int64) int64 {
+	if scale <= 1 {
+		return n
+	}
+	const most = 1 << 62 / MaxScale
+	return min(max(n, -most), most) * scale
+}
+
+// open readies the bucket for a call: it creates a missing one, and refills any other.
+func (s *State) open(t *Target) error {
 	switch {
 	case s.Rule == nil:
-		return nil
-	case s.Rule.Own != r.Own:
+		*s = State{Rule: t.Rule, Balance: t.Rule.Cap, Stamp: t.Now}
+	case s.Rule.Own != t.Rule.Own:
 		return errTimeline
-	case strict && now < s.Stamp:
-		return ErrTimeRegression
+	default:
+		s.refill(t.Now)
 	}
 	return nil
 }
 
-// Advance refills the bucket up to now under the rule it has, then puts it under r.
-// A late call leaves the stamp where it is.
-func (s *State) Advance(r *Rule, now int64) {
+// At returns the bucket as it will be at a time, if nothing happens to it.
+func (s State) At(now int64) State {
+	s.refill(now)
+	return s
+}
+
+// refill moves the stamp on to now. A late call leaves it where it is.
+func (s *State) refill(now int64) {
+	if elapsed := now - s.Stamp; elapsed > 0 {
+		s.Stamp, s.Pause = now, max(s.Pause-elapsed, 0)
+		s.setBalance(s.Rule.Refilled(s.Balance, elapsed))
+	}
+}
+
+// setBalance stops at the capacity. A full bucket has nothing in use, like a missing key.
+func (s *State) setBalance(balance Amount) {
+	if s.Balance = balance; !balance.Less(s.Rule.Cap) {
+		s.Balance, s.SetAside = s.Rule.Cap, 0
+	}
+}
+
+// Under returns the bucket under another limit, with as much in use as before.
+//
+// A lower capacity leaves at most one capacity of debt, so that a downgrade locks nobody out for
+// long. The rest is set aside, not forgotten: in a rolling deploy the higher limit may be back with
+// the next call, and it must not start afresh.
+func (s State) Under(r *Rule) State {
 	old := s.Rule
-	if old == nil {
-		*s = State{Rule: r, Balance: r.Cap, Stamp: now}
-		return
+	if s.Rule = r; old.Same(r) {
+		return s
 	}
-	if now > s.Stamp {
-		s.Balance = lesser(old.Add(s.Balance, old.Earned(now-s.Stamp)), old.Cap)
-		s.Stamp = now
+	s.Balance = r.Sub(r.Cap, r.convert(old.Sub(old.Cap, s.Balance), old))
+	lowest := -max(r.Cap.Whole, 1)
+	if r.Cap.Whole >= old.Cap.Whole {
+		lowest = min(lowest, s.Balance.Whole) // a debt that was run up stays a debt
 	}
-	if old != r {
-		s.Balance.Part, _ = mulDiv(s.Balance.Part, r.Unit, old.Unit)
-		s.Rule, s.Balance = r, lesser(s.Balance, r.Cap)
-	}
+	whole := s.Balance.Whole - s.SetAside
+	s.Balance.Whole = max(whole, lowest)
+	s.SetAside = min(s.Balance.Whole-whole, MaxDebt)
+	return s
 }
 
-// Wait returns how long a call that costs n has to wait. With scale above 1 the bucket stands
-// for one instance's share, where each token costs scale. A share too small ever to hold the
-// cost admits it on credit, so that such calls still pass at the share's rate.
-func (s *State) Wait(n, scale int64) int64 {
+// usable returns the balance that calls can be booked against. What would overflow before a
+// pause ends does not count, or calls booked in the pause could all proceed together at its end.
+func (s *State) usable() Amount {
+	if s.Pause == 0 {
+		return s.Balance
+	}
 	r := s.Rule
-	if n == 0 {
-		return 0
-	}
-	if n > r.Cap.Whole {
-		return Never
-	}
-	if cost := n * scale; cost <= r.Cap.Whole {
-		n = cost
-	}
-	return r.Until(s.Balance, Amount{Whole: n})
-}
-
-// Take takes n tokens if the bucket has them. It is Apply for the commonest op, after Advance.
-func (s *State) Take(n int64) bool {
-	if n > 0 {
-		if n > s.Balance.Whole {
-			return false
-		}
-		s.spend(n, 0)
-	}
-	return true
-}
-
-// spend charges a call that proceeds after delay.
-func (s *State) spend(n, delay int64) {
-	s.Balance.Whole -= n
-	s.Due = max(s.Due, s.Stamp+delay)
+	return lesser(s.Balance, greater(r.Sub(r.Cap, r.Earned(s.Pause)), Amount{Whole: -MaxDebt}))
 }
 
 // UntilFull returns the time from the stamp until the bucket is full.
 func (s *State) UntilFull() int64 { return s.Rule.Until(s.Balance, s.Rule.Cap) }
 
-// fullAfter returns the balance that grows to the capacity in exactly d, within the debt limit.
-func (r *Rule) fullAfter(d int64) Amount {
-	return greater(r.Sub(r.Cap, r.Earned(d)), Amount{Whole: -MaxDebt})
-}
+// Fresh reports whether the bucket decides as a missing key would.
+func (s *State) Fresh() bool { return s.Balance == s.Rule.Cap && s.Pause == 0 }

@@ -1,45 +1,44 @@
-// Package bucket is the validation and the exact arithmetic that every backend shares.
-// It has no clock, lock or I/O. Times and durations are whole microseconds.
+// Package bucket is the exact arithmetic of a token bucket, and the validation that every backend
+// shares. It has no clock, lock or I/O. Times and durations are whole microseconds.
+//
+// [Take] and [Amend] are the two ways to change a bucket. script.lua does the same in Redis, in
+// functions with the same names.
 package bucket
 
 import (
+	"errors"
 	"fmt"
 	"time"
 )
-
-const year = 365 * 24 * time.Hour
 
 // The bounds keep every number that the script handles below 2^53, where Lua's floats are exact.
 const (
 	MaxKeyLen   = 4096
 	MaxCapacity = 1_000_000_000_000
 	MaxDebt     = 100_000_000_000_000
-	MaxWait     = int64(50 * year / time.Microsecond)
+	MaxWait     = int64(50 * Year / time.Microsecond)
+	MaxScale    = 1_000_000
+	Year        = 365 * 24 * time.Hour
 
-	maxTime      = 200 * year
-	maxTerm      = 1 << 52 // of a rate's numerator and denominator
-	minPerSecond = 0.01 / float64(year/time.Second)
-	maxPerSecond = 1e12
+	maxTime = 200 * Year
+	maxTerm = 1 << 52 // of a rate's numerator and denominator
 )
 
-// Limit is a limit as the caller wrote it.
-type Limit struct {
-	Capacity float64
-	Rate     float64
-	Per      time.Duration
-}
+// The errors that every backend shares. The root package documents them.
+var (
+	ErrInvalid        = errors.New("tokenbucket: invalid argument")
+	ErrTimeRegression = errors.New("tokenbucket: time is before the latest that the bucket has seen")
+	ErrUnavailable    = errors.New("tokenbucket: Redis is unavailable")
+	ErrDamaged        = errors.New("tokenbucket: the key holds no bucket that this release can read, and was left as it is")
+	ErrClosed         = errors.New("tokenbucket: limiter is closed")
+)
 
-// Validate reports the first field that is out of range.
-func (l Limit) Validate() error {
-	switch perSecond := l.Rate / l.Per.Seconds(); {
-	case !(l.Capacity > 0 && l.Capacity <= MaxCapacity):
-		return Invalid(fmt.Sprintf("capacity must be above 0 and at most 1e12, got Capacity %v", l.Capacity))
-	case l.Per <= 0:
-		return Invalid(fmt.Sprintf("period must be positive, got Per %v", l.Per))
-	case !(perSecond >= minPerSecond && perSecond <= maxPerSecond):
-		return Invalid(fmt.Sprintf("rate must be from one a century to 1e12 a second, got Rate %v in %v", l.Rate, l.Per))
-	}
-	return nil
+var errTimeline = Invalid("time is on the wrong timeline: a bucket takes either the caller's time " +
+	"(AllowAt, WithClock) or the default clock, never both")
+
+// Invalid returns an ErrInvalid with a reason, which starts with the name of the field.
+func Invalid(reason string) error {
+	return fmt.Errorf("%w: %s", ErrInvalid, reason)
 }
 
 // ValidateKey checks a key's length. The error does not repeat the key, which may be a secret.
@@ -57,10 +56,12 @@ func keyLengthError(n int) error {
 // Cost validates a cost. Costs too high for any bucket all come back as one value that cannot overflow.
 func Cost(n int64) (int64, error) {
 	if n < 0 {
-		return 0, Invalid(fmt.Sprintf("cost n must not be negative, got %d", n))
+		return 0, costError(n)
 	}
 	return min(n, MaxCapacity+1), nil
 }
+
+func costError(n int64) error { return Invalid(fmt.Sprintf("cost n must not be negative, got %d", n)) }
 
 // Time validates a reading of the caller's clock and converts it to microseconds.
 func Time(now time.Duration) (int64, error) {
@@ -69,3 +70,6 @@ func Time(now time.Duration) (int64, error) {
 	}
 	return now.Microseconds(), nil
 }
+
+// Micros converts a wait or a pause, and keeps it from 0 to MaxWait.
+func Micros(d time.Duration) int64 { return min(max(d.Microseconds(), 0), MaxWait) }

@@ -3,33 +3,33 @@ package clock
 
 import "time"
 
-// A Fake replaces real time in tests.
-type Fake interface {
-	Now() time.Duration
-	AfterFunc(d time.Duration, f func()) (stop func() bool)
+// A Clock tells the time and runs timers.
+type Clock interface {
+	Now() int64
+	// At runs f on a goroutine of its own when the time has come, unless stop is called first.
+	At(when int64, f func()) (stop func() bool)
 }
 
-// A Clock counts from its creation. It never reads the wall clock.
-type Clock struct {
-	start time.Time
-	fake  Fake
+// Real counts from its creation. It never reads the wall clock.
+type Real struct{ start time.Time }
+
+// New returns a clock at time 0.
+func New() *Real { return &Real{time.Now()} }
+
+// Now implements Clock.
+func (c *Real) Now() int64 { return time.Since(c.start).Microseconds() }
+
+// At implements Clock.
+func (c *Real) At(when int64, f func()) (stop func() bool) {
+	return time.AfterFunc(time.Duration(when-c.Now())*time.Microsecond, f).Stop
 }
 
-// New returns a clock that follows fake, or real time if fake is nil.
-func New(fake Fake) *Clock { return &Clock{start: time.Now(), fake: fake} }
-
-// Now returns the time in microseconds.
-func (c *Clock) Now() int64 {
-	if c.fake != nil {
-		return c.fake.Now().Microseconds()
-	}
-	return time.Since(c.start).Microseconds()
+// A Pair is the two clocks of a limiter. They differ only in limitertest, which ends an outage
+// while buckets stand still.
+type Pair struct {
+	Buckets    Clock // for refills, waits and leases
+	Background Clock // for heartbeats and recovery
 }
 
-// AfterFunc is time.AfterFunc on this clock.
-func (c *Clock) AfterFunc(d time.Duration, f func()) (stop func() bool) {
-	if c.fake != nil {
-		return c.fake.AfterFunc(d, f)
-	}
-	return time.AfterFunc(d, f).Stop
-}
+// A Carrier is a Redis client that brings its own clocks.
+type Carrier interface{ Clocks() Pair }

@@ -10,7 +10,7 @@ import (
 // monotonic reading, leaves exactly what doing so would.
 func TestWallClockDoesNotMatter(t *testing.T) {
 	for _, step := range []time.Duration{time.Hour, -time.Hour} {
-		c := New(nil)
+		c := New()
 		before := c.start.Round(0)
 		*(*int64)(unsafe.Pointer(&c.start)) += int64(step/time.Second) << 30
 		if moved := c.start.Round(0).Sub(before); moved != step {

@@ -1,37 +1,55 @@
 package clock
 
 import (
-	"cmp"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
-// Manual is a Fake that moves only when told to. The zero value is at time 0.
+// Manual is a Clock that moves only when told to.
 type Manual struct {
-	mu     sync.Mutex
-	now    time.Duration
-	timers []*timer
+	onMove func(now time.Duration)
+	now    atomic.Int64 // a time.Duration
+
+	mu      sync.Mutex
+	timers  []*timer // earliest first
+	running int      // timers that have fired and not yet returned
+	idle    sync.Cond
 }
 
 type timer struct {
-	at time.Duration
-	f  func()
+	when time.Duration
+	f    func()
 }
 
-// Now implements Fake.
-func (m *Manual) Now() time.Duration {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return m.now
+// NewManual returns a clock at time 0. onMove, unless it is nil, hears of each new time before any timer does.
+func NewManual(onMove func(now time.Duration)) *Manual {
+	m := &Manual{onMove: onMove}
+	m.idle.L = &m.mu
+	return m
 }
 
-// AfterFunc implements Fake. f runs in the first Advance that reaches its time.
-func (m *Manual) AfterFunc(d time.Duration, f func()) (stop func() bool) {
+// Elapsed returns the time as a duration.
+func (m *Manual) Elapsed() time.Duration { return time.Duration(m.now.Load()) }
+
+// Now implements Clock.
+func (m *Manual) Now() int64 { return m.Elapsed().Microseconds() }
+
+// At implements Clock.
+func (m *Manual) At(when int64, f func()) (stop func() bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	t := &timer{m.now + d, f}
-	m.timers = append(m.timers, t)
+	t := &timer{time.Duration(when) * time.Microsecond, f}
+	if t.when <= m.Elapsed() {
+		m.fire(t)
+	} else {
+		i := len(m.timers)
+		for i > 0 && m.timers[i-1].when > t.when {
+			i--
+		}
+		m.timers = slices.Insert(m.timers, i, t)
+	}
 	return func() bool {
 		m.mu.Lock()
 		defer m.mu.Unlock()
@@ -43,20 +61,40 @@ func (m *Manual) AfterFunc(d time.Duration, f func()) (stop func() bool) {
 	}
 }
 
-// Advance moves the time, then runs the timers that are due, in order.
+func (m *Manual) fire(t *timer) {
+	m.running++
+	go func() {
+		t.f()
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		m.running--
+		m.idle.Broadcast()
+	}()
+}
+
+// Advance moves the time on by d. It stops at each timer on the way, until that has returned.
 func (m *Manual) Advance(d time.Duration) {
 	m.mu.Lock()
-	m.now += d
-	var due []*timer
-	m.timers = slices.DeleteFunc(m.timers, func(t *timer) bool {
-		if t.at <= m.now {
-			due = append(due, t)
+	defer m.mu.Unlock()
+	for {
+		for m.running > 0 {
+			m.idle.Wait()
 		}
-		return t.at <= m.now
-	})
-	m.mu.Unlock()
-	slices.SortStableFunc(due, func(a, b *timer) int { return cmp.Compare(a.at, b.at) })
-	for _, t := range due {
-		t.f()
+		if len(m.timers) == 0 || m.timers[0].when > m.Elapsed()+d {
+			m.move(d)
+			return
+		}
+		t := m.timers[0]
+		step := max(t.when-m.Elapsed(), 0)
+		m.timers, d = m.timers[1:], d-step
+		m.move(step)
+		m.fire(t)
 	}
+}
+
+func (m *Manual) move(d time.Duration) {
+	if now := m.Elapsed() + d; m.onMove != nil {
+		m.onMove(now)
+	}
+	m.now.Add(int64(d))
 }

@@ -2,40 +2,22 @@ package fallback
 
 import (
 	"context"
-	"errors"
+	"sync"
 
 	"github.com/tokenbucket/tokenbucket/internal/bucket"
 	"github.com/tokenbucket/tokenbucket/internal/remote"
-	"github.com/tokenbucket/tokenbucket/internal/settings"
 )
 
 // billsAtOnce leaves room in a shard's batches for the calls of users.
 const billsAtOnce = 256
 
-// A bill tells Redis about one key.
-type bill struct {
-	op    bucket.Op
-	items [1]bucket.Item
-	owed  float64
-	call  *remote.Call
-}
-
-func (g *Guard) askToSettle() {
-	select {
-	case g.unsettled <- struct{}{}:
-	default:
-	}
-}
-
-func (g *Guard) settleWhenAsked() {
-	for {
-		select {
-		case <-g.life.Done():
-			return
-		case <-g.unsettled:
+// askToSettle has the ledgers sent shortly. If the shard is Down, its recovery will send them.
+func (g *Guard) askToSettle(shard *remote.Shard) {
+	if shard.Phase() != remote.Down && !g.settleSoon.Swap(true) {
+		g.Tasks.After(probeInterval, func() {
+			g.settleSoon.Store(false)
 			g.settle()
-			g.pause(probeInterval)
-		}
+		})
 	}
 }
 
@@ -43,80 +25,81 @@ func (g *Guard) settleWhenAsked() {
 func (g *Guard) settle() {
 	g.settling <- struct{}{}
 	defer func() { <-g.settling }()
-	var bills []bill
-	for e := range g.table.All {
-		e.Visit(func() {
-			if e.Extra != nil && e.Extra.unsettled && g.Store.Shard(e.Key()).Phase() != remote.Down {
-				bills = append(bills, g.bill(e))
-			}
-		})
-		if len(bills) == billsAtOnce {
-			g.send(bills)
-			bills = bills[:0]
+	keys := make(chan string)
+	var senders sync.WaitGroup
+	for i, key := range g.table.Keys(func(e *entry) bool { return e.Extra != nil && e.Extra.unsettled }) {
+		if i < billsAtOnce {
+			senders.Go(func() {
+				for key := range keys {
+					g.settleKey(key)
+				}
+			})
 		}
+		keys <- key
 	}
-	g.send(bills)
+	close(keys)
+	senders.Wait()
 }
 
-// bill closes a key's ledger.
-func (g *Guard) bill(e *entry) bill {
-	l, share, rule := e.Extra, e.State, e.State.Rule
-	now := share.Stamp // the caller's timeline stands still between calls
-	if !rule.Own {
-		now = g.clock.Now()
-	}
-	share.Advance(rule, now)
-	l.seen.Advance(rule, now)
-	lag := probeInterval
-	if now-share.Due >= grace.Microseconds() { // not in use
-		lag = 0
-	} else if g.moved(e.Key(), l.shard) {
-		lag = movedLag
-	}
-	l.forgive(&share, g.scale(), lag)
-
-	// The ceiling matters only if Redis has lost the key, as in a restart without persistence.
-	change := bucket.Charge(0)
-	change.Ceiling, change.Charge = l.seen.Balance, rule.Amount(min(max(l.owed, -bucket.MaxDebt), bucket.MaxDebt))
-	if g.settings.Policy == settings.Local {
-		// Every instance was meant to have the whole limit, so what they spent is not a debt.
-		change.Floor = max(min(share.Balance.Whole, 0), change.Floor)
-	}
-	b := bill{op: bucket.Op{Kind: bucket.Adjust, Now: now}, items: [1]bucket.Item{{Key: e.Key(), Rule: rule, Change: change}}, owed: l.owed}
-	l.owed, l.unsettled = 0, false
-	return b
-}
-
-func (g *Guard) send(bills []bill) {
-	for i := range bills {
-		b := &bills[i]
-		b.call = g.Store.Shard(b.items[0].Key).Start(&b.op, b.items[:])
-	}
-	for i := range bills {
-		b := &bills[i]
-		if f, ok := errors.AsType[*remote.Failure](b.call.Wait(context.Background(), &b.op, b.items[:])); ok {
-			g.reopen(b, f.MayHaveRun)
-		}
-	}
-}
-
-// reopen puts back a bill that Redis did not confirm.
-func (g *Guard) reopen(b *bill, mayHaveRun bool) {
-	it := &b.items[0]
-	e := g.table.Lock(it.Key)
-	defer g.table.Unlock(e)
-	if e.State.Rule == nil {
+func (g *Guard) settleKey(key string) {
+	shard := g.Store.Shard(key)
+	if shard.Phase() == remote.Down {
 		return
 	}
-	if e.Extra == nil {
-		e.Extra = &ledger{seen: e.State, shard: g.Store.Shard(it.Key)}
+	if t, bill, ok := g.closeLedger(key); ok {
+		_, err := shard.Amend(context.Background(), t, bill)
+		if how, failed := failure(err); failed {
+			g.reopenLedger(shard, t, bill, how)
+		}
 	}
-	l := e.Extra
-	if !mayHaveRun {
-		l.owed += b.owed
-	} else if b.owed > 0 && l.seen.Rule.Same(it.Rule) {
-		l.seen.Adjust(it.Change, 1)
+}
+
+// closeLedger marks a key's ledger settled, and returns its bill, if it had one.
+func (g *Guard) closeLedger(key string) (t bucket.Target, bill bucket.Bill, ok bool) {
+	e := g.table.Lock(key)
+	defer g.table.Unlock(e)
+	l, share := e.Extra, e.Load()
+	if l == nil || !l.unsettled {
+		return t, bill, false
 	}
-	l.unsettled, e.Pinned = true, l.owed < 0
-	g.askToSettle()
+	if !share.Rule.Own { // the caller's timeline stands still between calls
+		share = share.At(g.config.Clock.Now())
+	}
+	lag := probeInterval
+	if share.Stamp-share.Due >= grace.Microseconds() { // not in use
+		lag = 0
+	} else if g.moved(key, l.shard) {
+		lag = movedLag
+	}
+	l.follow(&share)
+	l.forgive(&share, g.scale(), lag)
+
+	owed := share.Rule.Amount(min(max(l.owed, -bucket.MaxDebt), bucket.MaxDebt))
+	bill = bucket.Bill{Ceiling: l.seen.At(share.Stamp).Balance, Owed: owed, Floor: -bucket.MaxDebt}
+	if !g.config.Divide && !g.config.AdmitAll && !g.config.RefuseAll {
+		// Every instance was meant to have the whole limit, so what they spent is not a debt.
+		bill.Floor = max(min(share.Balance.Whole, 0), bill.Floor)
+	}
+	if l.paused {
+		bill.Pause = share.Pause
+	}
+	l.owed, l.paused, l.unsettled = 0, false, false
+	return bucket.Target{Key: key, Rule: share.Rule, Now: share.Stamp}, bill, true
+}
+
+// reopenLedger puts back a bill that Redis did not confirm.
+func (g *Guard) reopenLedger(shard *remote.Shard, t bucket.Target, bill bucket.Bill, how billing) {
+	e := g.table.Lock(t.Key)
+	defer g.table.Unlock(e)
+	if e.Load().Rule == nil {
+		return
+	}
+	l := openLedger(e, shard)
+	if tokens := t.Rule.Float(bill.Owed); how == owed {
+		l.owed += tokens
+	} else if tokens > 0 && l.seen.Rule.Same(t.Rule) {
+		l.lowerCeiling(t.Now, bill)
+	}
+	l.unsettled, l.paused, e.Pinned = true, l.paused || bill.Pause > 0, l.owed < 0
+	g.askToSettle(shard)
 }

@@ -24,18 +24,18 @@ const (
 
 // A Front is a fallback.Guard with the shield and leases before it. It is safe for concurrent use.
 type Front struct {
-	Guard *fallback.Guard
+	*fallback.Guard
 
-	clock   *clock.Clock
+	clock   clock.Clock
 	seed    maphash.Seed
-	term    int64 // of a lease
-	leases  *[slots]lease
+	term    int64         // of a lease
+	leases  *[slots]lease // nil if they are off
 	closing atomic.Bool
 	shields [slots]shield
 }
 
 // New returns a Front. A term of 0 turns leases off.
-func New(g *fallback.Guard, c *clock.Clock, term time.Duration) *Front {
+func New(g *fallback.Guard, c clock.Clock, term time.Duration) *Front {
 	f := &Front{Guard: g, clock: c, seed: maphash.MakeSeed(), term: term.Microseconds()}
 	if f.term > 0 {
 		f.leases = new([slots]lease)
@@ -43,75 +43,94 @@ func New(g *fallback.Guard, c *clock.Clock, term time.Duration) *Front {
 	return f
 }
 
-// A moment is a time on both the clock and the op's timeline, which may be the caller's.
-type moment struct{ clock, op int64 }
+// A moment is a time on both the limiter's clock and the bucket's timeline, which may be the caller's.
+type moment struct{ clock, bucket int64 }
 
-func (m moment) add(d int64) moment { return moment{m.clock + d, m.op + d} }
+func (m moment) add(d int64) moment { return moment{m.clock + d, m.bucket + d} }
 
-func (m moment) before(o moment) bool { return m.clock < o.clock && m.op < o.op }
+func (m moment) before(o moment) bool { return m.clock < o.clock && m.bucket < o.bucket }
 
-// Do runs an op, and reports whether the shield answered it.
-func (f *Front) Do(ctx context.Context, op *bucket.Op, items []bucket.Item) (shielded bool, err error) {
-	if !op.Plain(items) || op.Strict {
-		return false, f.other(ctx, op, items)
+func (f *Front) hash(key string) uint64 { return maphash.String(f.seed, key) }
+
+// Take is the guard's, unless a lease or the shield can answer.
+func (f *Front) Take(ctx context.Context, asks []bucket.Ask, into bucket.Decision) (bucket.Decision, error) {
+	a := &asks[0]
+	if len(asks) > 1 || a.MaxWait > 0 || a.UpTo || a.Strict || a.KeepLimit {
+		return f.pass(ctx, asks, into)
 	}
-	it, now := &items[0], moment{op.Now, op.Now}
-	if it.Rule.Own {
+	hash, now := f.hash(a.Key), moment{a.Now, a.Now}
+	if a.Rule.Own {
 		now.clock = f.clock.Now()
 	}
-	hash := maphash.String(f.seed, it.Key)
-	s := &f.shields[hash%slots]
-	if f.leases != nil && f.spend(&f.leases[hash%slots], op, it, now) {
-		return false, nil
+	leasable := f.leases != nil && a.Leasable
+	if leasable {
+		if d := f.spend(&f.leases[hash%slots], a, now, into); d != nil {
+			return d, nil
+		}
 	}
-	if s.deny(op, it, now) {
-		return true, nil
+	s := &f.shields[hash%slots]
+	if d := s.deny(asks, now, into); d != nil {
+		return d, nil
 	}
 
 	epoch := s.epoch.Load()
-	if err := f.Guard.Do(ctx, op, items); err != nil || it.Source != bucket.FromRedis {
-		return false, err
+	d, err := f.pass(ctx, asks, into)
+	switch {
+	case err != nil || d[0].Fallback:
+	case !d[0].Allowed:
+		s.denied(hash, epoch, a.Key, d[0].State, now, f.clock.Now())
+	case leasable:
+		f.admitted(&f.leases[hash%slots], a, &d[0].State, now)
 	}
-	if !op.Granted {
-		s.denied(hash, epoch, it, now)
-	} else if f.leases != nil {
-		f.admitted(&f.leases[hash%slots], it, now)
-	}
-	return false, nil
+	return d, err
 }
 
-// other runs an op that is never answered here, and drops what it makes untrue.
-func (f *Front) other(ctx context.Context, op *bucket.Op, items []bucket.Item) error {
-	if op.Kind == bucket.Peek {
-		return f.Guard.Do(ctx, op, items)
-	}
-	if f.leases != nil && op.Kind != bucket.Cancel {
-		for i := range items {
-			f.void(&f.leases[maphash.String(f.seed, items[i].Key)%slots], op, &items[i])
+// pass hands asks to the guard. A change of limit ends the key's lease and shield.
+func (f *Front) pass(ctx context.Context, asks []bucket.Ask, into bucket.Decision) (bucket.Decision, error) {
+	for i := 0; f.leases != nil && i < len(asks); i++ {
+		if !asks[i].KeepLimit {
+			f.endLease(asks[i].Key, asks[i].Rule)
 		}
 	}
-	err := f.Guard.Do(ctx, op, items)
-	for i := range items {
-		it := &items[i]
-		if s := &f.shields[maphash.String(f.seed, it.Key)%slots]; op.Kind > bucket.Peek || s.outdated(it) {
-			s.clear()
+	d, err := f.Guard.Take(ctx, asks, into)
+	for i := range d {
+		if d[i].NewLimit {
+			f.clearShield(asks[i].Key)
 		}
 	}
-	return err
+	return d, err
 }
+
+// Amend is the guard's. It ends the key's shield, and a pause ends its lease too.
+func (f *Front) Amend(ctx context.Context, t bucket.Target, change bucket.Change) (bucket.Outcome, error) {
+	if _, pause := change.(bucket.Pause); pause && f.leases != nil {
+		f.endLease(t.Key, nil)
+	}
+	defer f.clearShield(t.Key)
+	return f.Guard.Amend(ctx, t, change)
+}
+
+// Reset is the guard's. It ends the key's lease and shield.
+func (f *Front) Reset(ctx context.Context, key string) error {
+	if f.leases != nil {
+		f.endLease(key, nil)
+	}
+	defer f.clearShield(key)
+	return f.Guard.Reset(ctx, key)
+}
+
+func (f *Front) clearShield(key string) { f.shields[f.hash(key)%slots].clear() }
 
 // Close returns the leases and closes the guard.
 func (f *Front) Close() {
-	if f.leases != nil {
-		f.closing.Store(true)
-		for i := range f.leases {
-			l := &f.leases[i]
-			l.mu.Lock()
-			if g := l.held.Load(); g != nil {
-				f.Guard.Go(func() { f.release(l, g) })
-			}
-			l.mu.Unlock()
+	f.closing.Store(true)
+	for i := 0; f.leases != nil && i < slots; i++ {
+		l := &f.leases[i]
+		l.mu.Lock()
+		if g := l.held.Load(); g != nil {
+			f.Tasks.Go(func() { f.release(l, g) })
 		}
+		l.mu.Unlock()
 	}
 	f.Guard.Close()
 }

@@ -24,9 +24,10 @@ type lease struct {
 // A grant is tokens that Redis has already charged for. They are spent for three quarters of the
 // term, so that the rest is back in Redis within it.
 type grant struct {
-	item   bucket.Item
-	bought moment
-	stop   func() bool
+	target   bucket.Target
+	purchase bucket.Outcome
+	bought   moment
+	stop     func() bool
 
 	_      [64]byte // keeps the writes below off the cache lines above
 	left   atomic.Int64
@@ -40,27 +41,25 @@ func (f *Front) covers(g *grant, left, n int64, now moment) bool {
 	return left > 0 && left >= n && now.before(f.end(g))
 }
 
-// spend admits the op from the lease, if that covers it.
-func (f *Front) spend(l *lease, op *bucket.Op, it *bucket.Item, now moment) bool {
+// spend grants an ask if the lease covers it. Otherwise it returns nil.
+func (f *Front) spend(l *lease, a *bucket.Ask, now moment, into bucket.Decision) bucket.Decision {
 	g := l.held.Load()
-	if g == nil || g.item.Key != it.Key {
-		return false
+	if g == nil || g.target.Key != a.Key || !g.target.Rule.Same(a.Rule) {
+		return nil
 	}
-	if it.Rule.Own {
-		g.latest.Store(now.op)
+	if a.Rule.Own {
+		g.latest.Store(now.bucket)
 	}
-	if !g.item.Rule.Same(it.Rule) {
-		f.release(l, g) // now, since returning it later would bring the old limit back
-		return false
-	}
-	for left := g.left.Load(); f.covers(g, left, it.N, now); left = g.left.Load() {
-		if g.left.CompareAndSwap(left, left-it.N) {
-			it.State, it.Source, op.Granted = g.item.State, bucket.FromLease, true
-			it.State.Balance.Whole += left - it.N
-			return true
+	for left := g.left.Load(); f.covers(g, left, a.N, now); left = g.left.Load() {
+		if g.left.CompareAndSwap(left, left-a.N) {
+			d := append(into, bucket.Outcome{})
+			o := &d[0]
+			o.State, o.Taken, o.Allowed, o.Leased = g.purchase.State, a.N, true, true
+			o.State.Balance.Whole += left - a.N
+			return d
 		}
 	}
-	return false
+	return nil
 }
 
 // count adds to the measure of recent demand, which halves every term.
@@ -72,51 +71,53 @@ func (l *lease) count(calls, tokens, now, term int64) {
 }
 
 // admitted counts a call that Redis admitted, and buys a grant if the key is busy.
-func (f *Front) admitted(l *lease, it *bucket.Item, now moment) {
+func (f *Front) admitted(l *lease, a *bucket.Ask, state *bucket.State, now moment) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	old := l.held.Load()
-	if l.key != it.Key || !l.rule.Same(it.Rule) {
+	if l.key != a.Key || !l.rule.Same(a.Rule) {
 		// The slot goes to the key with most of its calls.
 		if l.calls = max(l.calls-1, 0); l.buying || old != nil || l.calls > 0 && now.clock-l.since < 2*f.term {
 			return
 		}
-		l.key, l.rule, l.since, l.calls, l.demand = it.Key, it.Rule, now.clock, 0, 0
+		l.key, l.rule, l.since, l.calls, l.demand = a.Key, a.Rule, now.clock, 0, 0
 	}
-	l.count(1, it.N, now.clock, f.term)
-	if l.buying || old != nil && f.covers(old, old.left.Load(), it.N, now) {
+	l.count(1, a.N, now.clock, f.term)
+	if l.buying || old != nil && f.covers(old, old.left.Load(), a.N, now) {
 		return
 	}
 	left := f.retire(l, old)
 	// At most half of this instance's share of the balance, so that none is starved.
-	size := min(2*l.demand, it.State.Balance.Whole/(2*f.Guard.FleetSize()))
-	busy := l.calls >= hotCalls && size >= 2*max(it.N, 1)
+	size := min(2*l.demand, state.Balance.Whole/(2*f.FleetSize()))
+	busy := l.calls >= hotCalls && size >= 2*max(a.N, 1)
 	if busy || left > 0 {
-		g := &grant{item: bucket.Item{Key: l.key, Rule: l.rule, N: size}, bought: now}
-		l.buying = f.Guard.Go(func() {
+		g := &grant{target: a.Target, bought: now}
+		l.buying = f.Tasks.Go(func() {
 			if f.giveBack(old, left); busy {
-				f.buy(l, g)
+				f.buy(l, g, size)
 			}
 		}) && busy
 	}
 }
 
-func (f *Front) buy(l *lease, g *grant) {
-	op, items := bucket.Op{Kind: bucket.UpTo, Now: g.bought.op}, []bucket.Item{g.item}
-	bought := f.Guard.Do(context.Background(), &op, items) == nil && op.Granted
-	g.item = items[0]
-	g.left.Store(g.item.N)
+func (f *Front) buy(l *lease, g *grant, size int64) {
+	d, err := f.Guard.Take(context.Background(), []bucket.Ask{{Target: g.target, N: size, UpTo: true, KeepLimit: true}}, nil)
+	if err == nil {
+		g.purchase = d[0]
+	}
+	p := &g.purchase
+	g.left.Store(p.Taken)
 
 	l.mu.Lock()
 	l.buying = false
-	wanted := bought && l.key == g.item.Key && g.item.Source == bucket.FromRedis && !f.closing.Load()
+	wanted := p.Taken > 0 && !p.Fallback && p.State.Rule.Same(g.target.Rule) && l.key == g.target.Key && !f.closing.Load()
 	if wanted {
-		g.stop = f.clock.AfterFunc(bucket.Duration(f.end(g).clock-f.clock.Now()), func() { f.release(l, g) })
+		g.stop = f.clock.At(f.end(g).clock, func() { f.release(l, g) })
 		l.held.Store(g)
 	}
 	l.mu.Unlock()
-	if bought && !wanted {
-		f.giveBack(g, g.item.N)
+	if !wanted {
+		f.giveBack(g, p.Taken)
 	}
 }
 
@@ -127,7 +128,7 @@ func (f *Front) retire(l *lease, g *grant) (left int64) {
 	}
 	g.stop()
 	left = g.left.Swap(0)
-	spent := g.item.N - left
+	spent := g.purchase.Taken - left
 	l.count(min(spent, 2*hotCalls), spent, f.clock.Now(), f.term)
 	return left
 }
@@ -144,22 +145,26 @@ func (f *Front) giveBack(g *grant, left int64) {
 	if left == 0 {
 		return
 	}
-	it, now := g.item, moment{f.clock.Now(), max(g.latest.Load(), g.bought.op)}
-	if it.N = left; !it.Rule.Own {
-		now.op = now.clock
+	t, now := g.target, moment{f.clock.Now(), max(g.latest.Load(), g.bought.bucket)}
+	if !t.Rule.Own {
+		now.bucket = now.clock
 	}
+	cancel := g.purchase.Cancel()
 	// After the term, returning what the bucket has earned back would exceed the bound.
-	op := bucket.Op{Kind: bucket.Cancel, Now: now.op, Fade: !now.before(g.bought.add(f.term))}
-	_ = f.other(context.Background(), &op, []bucket.Item{it}) // if Redis is away they are forfeit
+	t.Now, cancel.Tokens, cancel.LessEarned = now.bucket, left, !now.before(g.bought.add(f.term))
+	_, _ = f.Amend(context.Background(), t, cancel) // if Redis is away they are forfeit
 }
 
-// void drops the lease if op resets or pauses its key or changes the limit. Its tokens are forfeit.
-func (f *Front) void(l *lease, op *bucket.Op, it *bucket.Item) {
+// endLease returns a key's lease, unless it is under the given rule, and stops a purchase that is under way.
+func (f *Front) endLease(key string, unless *bucket.Rule) {
+	l := &f.leases[f.hash(key)%slots]
 	l.mu.Lock()
-	defer l.mu.Unlock()
-	paused := op.Kind == bucket.Adjust && it.Change.Ceiling.Whole < bucket.MaxDebt
-	if l.key == it.Key && (op.Kind == bucket.Reset || paused || !l.rule.Same(it.Rule)) {
-		f.retire(l, l.held.Load())
+	g, ends := l.held.Load(), l.key == key && (unless == nil || !l.rule.Same(unless))
+	if ends {
 		l.key, l.calls = "", 0
+	}
+	l.mu.Unlock()
+	if ends {
+		f.release(l, g)
 	}
 }

@@ -26,47 +26,37 @@ type shield struct {
 
 type view struct {
 	key   string
-	state bucket.State
+	state [1]bucket.State
 	until moment
 }
 
-// deny answers the op if the view shows that Redis would deny it.
-func (s *shield) deny(op *bucket.Op, it *bucket.Item, now moment) bool {
+// deny answers a single ask if the view shows that Redis would deny it. Otherwise it returns nil.
+func (s *shield) deny(asks []bucket.Ask, now moment, into bucket.Decision) bucket.Decision {
 	v := s.view.Load()
-	if v == nil || !now.before(v.until) || v.key != it.Key {
-		return false
+	if v == nil || !now.before(v.until) || v.key != asks[0].Key || !v.state[0].Rule.Same(asks[0].Rule) {
+		return nil
 	}
-	if !v.state.Rule.Same(it.Rule) {
-		s.clear()
-		return false
+	d, err := bucket.Take(v.state[:], asks, into)
+	if err != nil || d[0].Allowed {
+		return nil
 	}
-	state := v.state
-	state.Advance(it.Rule, now.op)
-	wait := state.Wait(it.N, 1)
-	if wait == 0 {
-		return false
-	}
-	it.State, it.Wait, it.Denied, it.Source = state, wait, true, bucket.FromRedis
-	op.Granted, op.Delay = false, wait
-	return true
+	d[0].InRedis, d[0].Shielded = true, true
+	return d
 }
 
-// denied counts Redis's denial of a call that began at start, in the given epoch.
-func (s *shield) denied(hash, epoch uint64, it *bucket.Item, start moment) {
+// denied counts Redis's denial of a call that began at start, in the given epoch, and has just landed.
+func (s *shield) denied(hash, epoch uint64, key string, state bucket.State, start moment, landed int64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.hash != hash || start.clock-s.since > floodWindow {
 		s.hash, s.since, s.denials = hash, start.clock, 0
 	}
 	if s.denials++; s.denials >= hotCalls && s.epoch.Load() == epoch {
-		s.view.Store(&view{key: it.Key, state: it.State, until: start.add(maxViewAge)})
+		if !state.Rule.Own {
+			state.Stamp = landed // on this process's clock, and never early
+		}
+		s.view.Store(&view{key: key, state: [1]bucket.State{state}, until: start.add(maxViewAge)})
 	}
-}
-
-// outdated reports whether the item changes the limit that the view is under.
-func (s *shield) outdated(it *bucket.Item) bool {
-	v := s.view.Load()
-	return v != nil && v.key == it.Key && !v.state.Rule.Same(it.Rule)
 }
 
 func (s *shield) clear() {

@@ -23,7 +23,7 @@ func (t *Table[X]) evict(s *shard[X], newcomer *bucket.State) bool {
 	var victim *Entry[X]
 	most, left := -2.0, sampleSize
 	consider := func(e *Entry[X]) {
-		if e == nil || !e.mu.TryLock() { // one in use is no victim
+		if e == nil || !e.TryLock() { // one in use is no victim
 			return
 		}
 		if e.counted {
@@ -33,7 +33,7 @@ func (t *Table[X]) evict(s *shard[X], newcomer *bucket.State) bool {
 			}
 		}
 		if e != nil {
-			e.mu.Unlock()
+			e.Unlock()
 		}
 	}
 	consider(s.newest)
@@ -46,7 +46,7 @@ func (t *Table[X]) evict(s *shard[X], newcomer *bucket.State) bool {
 	if victim == nil {
 		return false
 	}
-	defer victim.mu.Unlock()
+	defer victim.Unlock()
 	if most < 0 && newestBusy { // a better victim is only a moment away
 		return false
 	}
@@ -55,19 +55,20 @@ func (t *Table[X]) evict(s *shard[X], newcomer *bucket.State) bool {
 	return true
 }
 
-// fullness is the share of its capacity that a bucket holds in whole tokens, or -1 for an
-// empty bucket that has denied a call.
+// fullness is the share of its capacity that a bucket holds in whole tokens, or -1 for one that
+// is throttled: paused, or empty and known to have denied a call.
 func (e *Entry[X]) fullness(newcomer *bucket.State, now int64) float64 {
-	s := e.State
+	s := e.Load()
 	if s.Rule.Own {
 		now = s.Stamp
 		if newcomer.Rule.Own {
 			now = newcomer.Stamp
 		}
 	}
-	s.Advance(s.Rule, now)
-	switch {
-	case s.Balance == s.Rule.Cap:
+	switch s = s.At(now); {
+	case s.Pause > 0:
+		return -1
+	case s.Fresh():
 		return 1
 	case s.Balance.Whole > 0:
 		return float64(s.Balance.Whole) / float64(s.Rule.Cap.Whole)
@@ -108,7 +109,7 @@ func (s *shard[X]) sweep(now int64, minutes int, size *atomic.Int64) {
 	ss, before := s.load(), s.used
 	for i := 0; i < len(ss); i++ {
 		e := ss[i].entry.Load()
-		if e == nil || !e.mu.TryLock() {
+		if e == nil || !e.TryLock() {
 			continue
 		}
 		e.idle = uint16(min(int(e.idle)+minutes, math.MaxUint16))
@@ -117,7 +118,7 @@ func (s *shard[X]) sweep(now int64, minutes int, size *atomic.Int64) {
 			size.Add(-1)
 			i-- // another entry may have moved in
 		}
-		e.mu.Unlock()
+		e.Unlock()
 	}
 	if s.used < before && s.used*4 < len(ss) {
 		s.resize()
@@ -125,11 +126,12 @@ func (s *shard[X]) sweep(now int64, minutes int, size *atomic.Int64) {
 }
 
 func (e *Entry[X]) expired(now int64) bool {
-	age := now - e.State.Stamp
-	if e.State.Rule.Own {
+	s := e.Load()
+	age := now - s.Stamp
+	if s.Rule.Own {
 		age = (time.Duration(e.idle)*time.Minute - ownLife).Microseconds()
 	}
-	return age >= e.State.UntilFull()
+	return age >= max(s.UntilFull(), s.Pause)
 }
 
 // Close stops the sweeper.

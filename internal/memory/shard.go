@@ -60,28 +60,21 @@ func (s *shard[X]) guess(hash uint32) *Entry[X] {
 	return nil
 }
 
-func (s *shard[X]) find(hash uint32, key string) *Entry[X] {
-	ss := s.load()
-	for i, left := ss.home(hash), len(ss); left > 0; i, left = ss.next(i), left-1 {
-		if e := ss[i].entry.Load(); e == nil || ss[i].hash.Load() == hash && e.Key() == key {
-			return e
-		}
-	}
-	return nil
-}
-
 func (s *shard[X]) findOrAdd(hash uint32, key string) *Entry[X] {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	e := s.find(hash, key)
-	if e == nil {
-		if s.used++; s.used*4 > len(s.load())*3 {
-			s.resize()
+	ss := s.load()
+	for i := ss.home(hash); len(ss) > 0 && ss[i].entry.Load() != nil; i = ss.next(i) {
+		if e := ss[i].entry.Load(); ss[i].hash.Load() == hash && e.Key() == key {
+			return e
 		}
-		// A copy, since the caller's key may be part of something large.
-		e = &Entry[X]{keyData: unsafe.StringData(strings.Clone(key)), keyLen: uint16(len(key))} //nolint:gosec // see Entry
-		s.load().add(hash, e)
 	}
+	if s.used++; s.used*4 > len(ss)*3 {
+		s.resize()
+	}
+	// A copy, since the caller's key may be part of something large.
+	e := &Entry[X]{keyData: unsafe.StringData(strings.Clone(key)), keyLen: uint16(len(key))} //nolint:gosec // see Entry
+	s.load().add(hash, e)
 	return e
 }
 

@@ -19,7 +19,7 @@ func TestEntryFillsOneCacheLine(t *testing.T) {
 
 // Each goroutine checks its own keys against a map, while the others move them about.
 func TestTableIsAMap(t *testing.T) {
-	table := New[struct{}](1000, clock.New(new(clock.Manual)))
+	table := New[struct{}](1000, clock.NewManual(nil))
 	defer table.Close()
 	rule := &bucket.Rule{Cap: bucket.Amount{Whole: 1}, Gain: 1, Unit: 1}
 	var wg sync.WaitGroup
@@ -32,13 +32,14 @@ func TestTableIsAMap(t *testing.T) {
 			for i := range int64(50_000) {
 				key := strconv.Itoa(rng.IntN(200)*len(models) + g)
 				e := table.Lock(key)
-				if e.State.Due != model[key] {
-					t.Errorf("key %s holds %d, want %d", key, e.State.Due, model[key])
+				if e.Load().Due != model[key] {
+					t.Errorf("key %s holds %d, want %d", key, e.Load().Due, model[key])
 				}
 				if rng.IntN(2) == 0 {
-					e.State, model[key] = bucket.State{Rule: rule, Due: i}, i
+					e.Store(&bucket.State{Rule: rule, Due: i}, false)
+					model[key] = i
 				} else {
-					e.State = bucket.State{}
+					e.Store(&bucket.State{}, false)
 					delete(model, key)
 				}
 				table.Unlock(e)
@@ -46,14 +47,11 @@ func TestTableIsAMap(t *testing.T) {
 		})
 	}
 	wg.Wait()
-	listed, want := 0, 0
-	for range table.All {
-		listed++
-	}
+	listed, want := len(table.Keys(func(*Entry[struct{}]) bool { return true })), 0
 	for _, model := range models {
 		want += len(model)
 	}
 	if listed != want || table.Len() != want {
-		t.Errorf("All yields %d entries and Len is %d, want %d", listed, table.Len(), want)
+		t.Errorf("Keys lists %d entries and Len is %d, want %d", listed, table.Len(), want)
 	}
 }

@@ -2,28 +2,56 @@ package remote
 
 import (
 	"context"
-	"sync"
 	"sync/atomic"
 
 	"github.com/tokenbucket/tokenbucket/internal/bucket"
 )
 
-// enrol is an op on the fleet's key: be a member for N microseconds.
-const enrol = bucket.Reset + 1
+// The verbs of a Shard wait at most the store's timeout. The error is the context's, one about a
+// key, ErrSplit or a *Failure. Outcomes on the shared timeline are on Redis's clock.
 
-// A Call is an op on its way to Redis and back. It owns a copy of the op, so that a caller can
-// leave while a worker is still reading it.
-type Call struct {
-	op    bucket.Op
-	items []bucket.Item
-	keys  []int32 // for each item, its place in the plan's keys
-	err   error
-	done  chan error
-	pool  *sync.Pool
-	fate  atomic.Uint32
+// Take runs bucket.Take in Redis. The keys must be in one Group.
+func (s *Shard) Take(ctx context.Context, asks []bucket.Ask, into bucket.Decision) (bucket.Decision, error) {
+	return s.await(ctx, s.start(take, nil, asks...), into)
+}
 
-	firstItem [1]bucket.Item
-	firstKey  [1]int32
+// Peek runs bucket.Peek on the bucket in Redis.
+func (s *Shard) Peek(ctx context.Context, ask bucket.Ask) (bucket.Outcome, error) {
+	return s.awaitOne(ctx, s.start(peek, nil, ask))
+}
+
+// Amend runs bucket.Amend in Redis. It goes ahead even if the caller leaves.
+func (s *Shard) Amend(ctx context.Context, t bucket.Target, change bucket.Change) (bucket.Outcome, error) {
+	return s.awaitOne(ctx, s.start(amend, change, bucket.Ask{Target: t}))
+}
+
+// Reset deletes a bucket.
+func (s *Shard) Reset(ctx context.Context, key string) error {
+	_, err := s.awaitOne(ctx, s.start(reset, nil, bucket.Ask{Target: bucket.Target{Key: key}}))
+	return err
+}
+
+type verb uint8
+
+const (
+	take verb = iota
+	peek
+	amend
+	reset
+)
+
+// A call is a verb on its way to Redis and back. It has its own copy of the arguments, so that a
+// caller can leave while a worker is still reading them.
+type call struct {
+	verb   verb
+	asks   []bucket.Ask  // amend and reset use only the target
+	change bucket.Change // for amend
+	keys   []int32       // for each ask, its index in the plan's keys
+
+	decision bucket.Decision
+	err      error
+	done     chan error
+	fate     atomic.Uint32
 }
 
 // Whichever of the caller and the worker changes a call's fate first wins.
@@ -33,28 +61,18 @@ const (
 	abandoned
 )
 
-// Start queues an op. The items must be in one Group.
-func (s *Shard) Start(op *bucket.Op, items []bucket.Item) *Call {
-	c, _ := s.store.calls.Get().(*Call)
+func (s *Shard) start(v verb, change bucket.Change, asks ...bucket.Ask) *call {
+	c, _ := s.store.calls.Get().(*call)
 	if c == nil {
-		c = &Call{pool: &s.store.calls, done: make(chan error, 1)}
-		c.items, c.keys = c.firstItem[:0], c.firstKey[:0]
+		c = &call{done: make(chan error, 1)}
 	}
-	c.op, c.items, c.err = *op, append(c.items[:0], items...), nil
+	c.verb, c.asks, c.change, c.err = v, append(c.asks[:0], asks...), change, nil
 	c.fate.Store(pending)
 	s.enqueue(c)
 	return c
 }
 
-// Do runs an op and waits for it, as Start and Wait do.
-func (s *Shard) Do(ctx context.Context, op *bucket.Op, items []bucket.Item) error {
-	return s.Start(op, items).Wait(ctx, op, items)
-}
-
-// Wait waits at most the store's timeout, then copies the outcome to op and items. On the shared
-// timeline their states are on the store's Clock. The error is the context's, one about a key,
-// ErrSplit or a *Failure.
-func (c *Call) Wait(ctx context.Context, op *bucket.Op, items []bucket.Item) error {
+func (s *Shard) await(ctx context.Context, c *call, into bucket.Decision) (bucket.Decision, error) {
 	var err error
 	if stop := ctx.Done(); stop == nil {
 		err = <-c.done
@@ -63,26 +81,30 @@ func (c *Call) Wait(ctx context.Context, op *bucket.Op, items []bucket.Item) err
 		case err = <-c.done:
 		case <-stop:
 			if c.fate.CompareAndSwap(pending, abandoned) {
-				return ctx.Err()
+				return nil, ctx.Err()
 			}
 			err = <-c.done
 		}
 	}
-	if err == nil {
-		op.Granted, op.Delay = c.op.Granted, c.op.Delay
-		copy(items, c.items)
-		c.pool.Put(c)
+	if err != nil {
+		return nil, err // the call is not reused: after a timeout a worker may still hold it
 	}
-	return err
+	into = append(into, c.decision...)
+	s.store.calls.Put(c)
+	return into, nil
 }
 
-// withdrawn reports whether the caller has left an op that is of no use without it.
-func (c *Call) withdrawn() bool {
-	return c.fate.Load() == abandoned && c.op.Kind != bucket.Cancel
+func (s *Shard) awaitOne(ctx context.Context, c *call) (bucket.Outcome, error) {
+	var one [1]bucket.Outcome
+	_, err := s.await(ctx, c, one[:0])
+	return one[0], err
 }
+
+// withdrawn reports whether the caller has left a call that is of no use without it.
+func (c *call) withdrawn() bool { return c.fate.Load() == abandoned && c.verb != amend }
 
 // answer hands the outcome to the caller. It reports whether the caller was still there.
-func (c *Call) answer(err error) bool {
+func (c *call) answer(err error) bool {
 	if !c.fate.CompareAndSwap(pending, answered) {
 		return false
 	}
@@ -91,8 +113,10 @@ func (c *Call) answer(err error) bool {
 }
 
 // giveBack undoes a take that was granted after its caller had left.
-func (s *Shard) giveBack(c *Call) {
-	if c.err == nil && c.op.Granted && c.op.Kind <= bucket.UpTo {
-		s.Start(&bucket.Op{Kind: bucket.Cancel, Now: c.op.Now}, c.items)
+func (s *Shard) giveBack(c *call) {
+	for i := range c.decision {
+		if o := &c.decision[i]; c.err == nil && o.Taken > 0 {
+			s.start(amend, o.Cancel(), c.asks[i])
+		}
 	}
 }

@@ -1,13 +1,17 @@
 package remote
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
 	"strings"
 	"sync/atomic"
+	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/tokenbucket/tokenbucket/internal/bucket"
 )
 
 // failuresToTrip is how many failed batches in a row take a shard Down.
@@ -21,7 +25,7 @@ type Failure struct {
 
 func (f *Failure) Error() string { return f.Cause.Error() }
 
-// ErrSplit means that Redis refuses to take the op's keys together, as while their slot migrates.
+// ErrSplit means that Redis refuses to take a call's keys together, as while their slot migrates.
 // Nothing has run.
 var ErrSplit = errors.New("tokenbucket: the keys cannot be used together now")
 
@@ -72,42 +76,48 @@ func (h *health) wrote() {
 	}
 }
 
-func (s *Shard) failed(cause error, key string) {
+func (s *Shard) failed(cause error, a *bucket.Ask) {
 	s.cause.Store(&cause)
 	if s.failures.Add(1) >= failuresToTrip && Phase(s.phase.Swap(uint32(Down))) == Up {
-		s.store.OnDown(s, key)
+		s.store.OnDown(s, bucket.Target{Key: a.Key, Rule: a.Rule})
 	}
 }
 
 // Addr returns the address of the shard's server, if it is known.
 func (s *Shard) Addr() string {
-	if s.options == nil {
+	if s.server == nil {
 		return ""
 	}
-	return s.options.Addr
+	return s.server.Options().Addr
 }
 
-// Probe checks that the server holding key accepts writes, and changes nothing. It can outlast ctx.
+// anyRule is for a probe that follows a call with no limit of its own.
+var anyRule = bucket.Compile(1, 1, time.Second, false)
+
+// Probe checks that a bucket's server can decide calls again. It can outlast ctx.
+//
+// It charges the bucket nothing, which writes to it as any call does. No other command shows as
+// much: a replica or a full server answers PING, and an ACL may forbid only the script.
 //
 // After a pool's worth of failed dials go-redis redials only once a second. So unless insist is
 // set, a server that refused the last connection is first dialled outside the pool.
-func (s *Shard) Probe(ctx context.Context, key string, insist bool) error {
+func (s *Shard) Probe(ctx context.Context, t bucket.Target, insist bool) error {
 	if c, ok := s.store.Client.(cluster); ok {
 		c.ReloadState(ctx) // go-redis does not look for a failover after a command that it may not retry
 	}
 	s.store.loadTopology()
-	if op, ok := errors.AsType[*net.OpError](s.Cause()); ok && op.Op == "dial" && s.options != nil && !insist {
-		conn, err := s.options.Dialer(ctx, s.options.Network, s.options.Addr)
+	if op, ok := errors.AsType[*net.OpError](s.Cause()); ok && op.Op == "dial" && s.server != nil && !insist {
+		options := s.server.Options()
+		conn, err := options.Dialer(ctx, options.Network, options.Addr)
 		if err != nil {
 			return err
 		}
 		_ = conn.Close() // it has served its purpose
 	}
+	t.Rule = cmp.Or(t.Rule, &anyRule)
 	var p plan
-	p.reset(s.store)
-	p.chore(stepProbe, key, 0)
-	p.finish(0, new(writeFlag))
-	s.exchange(ctx, []*plan{&p})
+	p.add(&call{verb: amend, asks: []bucket.Ask{{Target: t}}, change: bucket.Charge(0)})
+	s.exchange(ctx, []*plan{&p}, new(writeFlag))
 	if err := p.cmd.Err(); err != nil {
 		err = s.store.redact(err)
 		s.cause.Store(&err)

@@ -26,29 +26,34 @@ func check(t *testing.T, err error) {
 }
 
 // runBatch sends calls as one batch, and returns its plan.
-func runBatch(s *Shard, calls []*Call) *plan {
+func runBatch(s *Shard, calls []*call) *plan {
 	var t trip
 	t.send(s, &batch{calls: calls, written: new(writeFlag)})
 	t.deliver(s, 0)
 	return t.plans[0]
 }
 
-func newCall(op bucket.Op, items ...bucket.Item) *Call {
-	return &Call{op: op, items: items, done: make(chan error, 1)}
+func newCall(v verb, change bucket.Change, asks ...bucket.Ask) *call {
+	return &call{verb: v, change: change, asks: asks, done: make(chan error, 1)}
 }
 
-func newStore(t *testing.T, addr string, onState func(string, bucket.State, bool)) *Store {
+func newStore(t *testing.T, options *redis.Options, onState func(string, bucket.State, bool)) *Store {
 	script, err := os.ReadFile("../../script.lua")
 	check(t, err)
-	client := redis.NewClient(&redis.Options{Addr: addr})
+	client := redis.NewClient(options)
 	t.Cleanup(func() { _ = client.Close() })
-	return New(Config{Client: client, Script: string(script), Prefix: "p:", Timeout: time.Minute, Clock: clock.New(nil), OnState: onState})
+	return New(Config{
+		Client: client, Script: string(script), Prefix: "p:", Timeout: time.Minute, Clock: clock.New(),
+		OnState: onState, OnDown: func(*Shard, bucket.Target) {},
+	})
 }
 
-func compile(t *testing.T, capacity, rate float64, own bool) *bucket.Rule {
-	r, err := bucket.Compile(bucket.Limit{Capacity: capacity, Rate: rate, Per: time.Second}, own)
-	check(t, err)
-	return r
+func compile(capacity, rate float64, own bool) *bucket.Rule {
+	return new(bucket.Compile(capacity, rate, time.Second, own))
+}
+
+func askFor(key string, rule *bucket.Rule, n int64) bucket.Ask {
+	return bucket.Ask{Target: bucket.Target{Key: key, Rule: rule}, N: n}
 }
 
 // Go's replay of a batch decides what callers are told, and the script what is stored.
@@ -64,63 +69,90 @@ func TestScriptStoresWhatGoReplays(t *testing.T) {
 	})
 }
 
-func agree(t *testing.T, addr string, batches int) {
-	ctx, rng := context.Background(), rand.New(rand.NewPCG(1, 2))
-	states := map[string]bucket.State{}
-	store := newStore(t, addr, func(key string, s bucket.State, _ bool) { states[key] = s })
-	check(t, store.Client.Set(ctx, "p:0", "text", 0).Err())
-	shared := newCall(bucket.Op{}, bucket.Item{Key: "1", Rule: compile(t, 1e6, 1e-6, false), N: 1e6})
-	runBatch(store.home, []*Call{shared}) // key 1 is on the other timeline
-	rules := []*bucket.Rule{compile(t, 10, 3, true), compile(t, 4.5, 0.7, true), compile(t, 1e9, 999_999_937.5, true)}
+// A mixer makes random calls on twelve keys.
+type mixer struct {
+	*rand.Rand
+	rules   []*bucket.Rule
+	now     int64
+	granted []*call
+}
 
-	var now int64
-	var granted []*Call
-	for range batches {
-		var calls []*Call
-		for range 1 + rng.IntN(40) {
-			now += rng.Int64N(2) * rng.Int64N(2) * rng.Int64N(400_000)
-			op := bucket.Op{Kind: bucket.Kind(rng.IntN(2) * rng.IntN(6)), Now: max(now-rng.Int64N(2)*1000, 0)}
-			keys := rng.Perm(12)[:1]
-			switch {
-			case op.Kind == bucket.Take && rng.IntN(2) == 0:
-				keys, op.MaxWait = rng.Perm(12)[:1+rng.IntN(3)], rng.Int64N(3)*1_000_000
-				op.Hold = rng.Int64N(2) * rng.Int64N(op.MaxWait+1)
-			case op.Kind == bucket.Take:
-				op.Strict = rng.IntN(4) == 0
-			case op.Kind == bucket.Adjust:
-				keys = rng.Perm(12)[:1+rng.IntN(3)]
-			case op.Kind == bucket.Reset && keys[0] == 1:
-				continue
-			case op.Kind == bucket.Cancel && len(granted) > 0:
-				op.Fade = rng.IntN(2) == 0
-				calls, granted = append(calls, newCall(op, granted[len(granted)-1].items...)), granted[:len(granted)-1]
-				continue
-			}
-			var items []bucket.Item
-			for _, k := range keys {
-				it := bucket.Item{Key: fmt.Sprint(k), Rule: rules[(k+rng.IntN(20)/19)%3], N: rng.Int64N(4)}
-				it.Change = &bucket.Change{Ceiling: it.Rule.Amount(rng.Float64() * 20), Charge: it.Rule.Amount(rng.Float64()*8 - 5), Floor: -rng.Int64N(3)}
-				items = append(items, it)
-			}
-			calls = append(calls, newCall(op, items...))
+func (m *mixer) ask(key int) bucket.Ask {
+	a := askFor(fmt.Sprint(key), m.rules[(key+m.IntN(10)/9*m.IntN(4))%4], m.Int64N(4))
+	if m.IntN(10) == 0 {
+		a.N = m.Int64N(a.Rule.Cap.Whole + 2)
+	}
+	a.Now = max(m.now-m.Int64N(2)*1000, 0)
+	return a
+}
+
+func (m *mixer) call() *call {
+	m.now += m.Int64N(2) * m.Int64N(2) * m.Int64N(400_000)
+	a := m.ask(m.IntN(12))
+	switch m.IntN(16) {
+	case 0, 1:
+		var asks []bucket.Ask
+		for _, key := range m.Perm(12)[:1+m.IntN(3)] {
+			asks = append(asks, m.ask(key))
+			asks[len(asks)-1].MaxWait = m.Int64N(3) * 1_000_000
 		}
-		if len(calls) == 0 {
-			continue
+		return newCall(take, nil, asks...)
+	case 2:
+		a.N, a.Ahead, a.KeepLimit, a.MaxWait = a.N+1, m.Int64N(12), m.IntN(2) == 0, 3_000_000
+	case 3:
+		a.UpTo = true
+	case 4:
+		a.Strict = true
+	case 5:
+		return newCall(peek, nil, a)
+	case 6:
+		if a.Key != "1" && m.IntN(4) == 0 {
+			return newCall(reset, nil, askFor(a.Key, nil, 0))
+		}
+	case 7:
+		return newCall(amend, bucket.Charge(m.Int64N(20)-12), a)
+	case 8:
+		return newCall(amend, bucket.Pause(m.Int64N(2)*m.Int64N(2_000_000)), a)
+	case 9:
+		ceiling, owed := a.Rule.Amount(m.Float64()*20), a.Rule.Amount(m.Float64()*8-5)
+		return newCall(amend, bucket.Bill{Ceiling: ceiling, Owed: owed, Floor: -m.Int64N(3), Pause: m.Int64N(2) * 1000}, a)
+	case 10:
+		if n := len(m.granted); n > 0 {
+			last := m.granted[n-1]
+			cancel := last.decision[0].Cancel()
+			a.Key, a.Rule, cancel.LessEarned, m.granted = last.asks[0].Key, last.asks[0].Rule, m.IntN(2) == 0, m.granted[:n-1]
+			return newCall(amend, cancel, a)
+		}
+	}
+	return newCall(take, nil, a)
+}
+
+func agree(t *testing.T, addr string, batches int) {
+	ctx, states := context.Background(), map[string]bucket.State{}
+	store := newStore(t, &redis.Options{Addr: addr}, func(key string, s bucket.State, _ bool) { states[key] = s })
+	check(t, store.Client.Set(ctx, "p:0", "text", 0).Err())
+	runBatch(store.home, []*call{newCall(take, nil, askFor("1", compile(1e6, 1e-6, false), 1e6))}) // key 1 is on the other timeline
+	m := mixer{Rand: rand.New(rand.NewPCG(1, 2))}
+	m.rules = []*bucket.Rule{compile(10, 3, true), compile(4.5, 0.7, true), compile(1e9, 999_999_937.5, true), compile(300, 1.0/7, true)}
+	for range batches {
+		var calls []*call
+		for range 1 + m.IntN(1+m.IntN(40)) {
+			calls = append(calls, m.call())
 		}
 		runBatch(store.home, calls)
 		for _, c := range calls {
 			if f, ok := errors.AsType[*Failure](<-c.done); ok {
 				t.Fatal(f)
 			}
-			if c.err == nil && c.op.Kind == bucket.Take && c.op.Granted {
-				granted = append(granted, c)
+			if c.err == nil && c.decision[0].Taken > 0 {
+				m.granted = append(m.granted, c)
 			}
 		}
 		delete(states, "1")
 		for key, want := range states {
 			var got bucket.State
 			for field, value := range store.Client.HGetAll(ctx, "p:"+key).Val() {
-				if got.Rule != nil || want.Rule == nil || field != want.Rule.Name {
+				if got.Rule != nil || want.Rule == nil || field[1:] != want.Rule.Name {
 					t.Fatalf("key %s has the field %q, want the state %+v", key, field, want)
 				}
 				got = decodeState(value, want.Rule)
@@ -135,22 +167,34 @@ func agree(t *testing.T, addr string, batches int) {
 	}
 }
 
-func TestCrowdFoldsIntoFewSteps(t *testing.T) {
-	store := newStore(t, miniredis.RunT(t).Addr(), func(string, bucket.State, bool) {})
-	rule := compile(t, 60, 1e-6, false)
-	var calls []*Call
+func TestCrowdFoldsIntoFewRuns(t *testing.T) {
+	store := newStore(t, &redis.Options{Addr: miniredis.RunT(t).Addr()}, func(string, bucket.State, bool) {})
+	rule := compile(60, 1e-6, false)
+	var calls []*call
 	for i := range 100 {
-		calls = append(calls,
-			newCall(bucket.Op{}, bucket.Item{Key: "hot", Rule: rule, N: 1}),
-			newCall(bucket.Op{}, bucket.Item{Key: strings.Repeat("k", i+1), Rule: rule, N: 1}))
+		calls = append(calls, newCall(take, nil, askFor("hot", rule, 1)), newCall(take, nil, askFor(strings.Repeat("k", i+1), rule, 1)))
 	}
-	const header, step = 7, 78
-	if p := runBatch(store.home, calls); len(p.buf) != header+2*step || len(p.wire) != 101 {
-		t.Errorf("%d bytes of plan for %d keys, want two steps for 101", len(p.buf), len(p.wire))
+	var twoRuns planWriter
+	twoRuns.header(0)
+	for range 2 {
+		twoRuns.run(0, &calls[0].asks[0], 0)
+	}
+	if p := runBatch(store.home, calls); len(p.writer.buf) != len(twoRuns.buf) || len(p.order) != 101 {
+		t.Errorf("%d bytes of plan for %d keys, want two runs for 101", len(p.writer.buf), len(p.order))
 	}
 	for i := range 100 {
-		if c := calls[2*i]; c.op.Granted != (i < 60) || c.items[0].State.Balance.Whole != int64(max(59-i, 0)) {
-			t.Fatalf("caller %d was not answered in arrival order: %+v", i, c.items[0].State)
+		if o := calls[2*i].decision[0]; o.Allowed != (i < 60) || o.State.Balance.Whole != int64(max(59-i, 0)) {
+			t.Fatalf("caller %d was not answered in arrival order: %+v", i, o)
+		}
+	}
+}
+
+func TestShortReplyIsAnError(t *testing.T) {
+	for size := range timeSize + shortSize + 2 {
+		reply := replyReader{rest: strings.Repeat("\x00", size)}
+		reply.time()
+		if _, _ = reply.state(nil); !errors.Is(reply.err, errReply) {
+			t.Errorf("a reply of %d bytes: %v", size, reply.err)
 		}
 	}
 }

@@ -7,8 +7,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/redis/go-redis/v9"
-
 	"github.com/tokenbucket/tokenbucket/internal/bucket"
 )
 
@@ -27,10 +25,10 @@ const (
 // A call goes out at once if fewer than a window of batches are in flight. Otherwise it
 // travels with the calls that arrive before a batch returns.
 type Shard struct {
-	store   *Store
-	options *redis.Options // of the server's own client, if known
-	wake    chan bool      // to an idle worker: true to work, false to exit
-	offset  atomic.Int64   // Redis's clock less ours, never an overestimate
+	store  *Store
+	server server       // the server's own client, if it is known
+	wake   chan bool    // to an idle worker: true to work, false to exit
+	offset atomic.Int64 // Redis's clock less ours, never an overestimate
 	health
 
 	mu       sync.Mutex
@@ -48,18 +46,18 @@ type Shard struct {
 }
 
 type batch struct {
-	calls    []*Call
+	calls    []*call
 	items    int
 	deadline time.Duration
 	written  *writeFlag
 	expired  bool
 }
 
-func newShard(store *Store, options *redis.Options) *Shard {
-	return &Shard{store: store, options: options, wake: make(chan bool, maxWindow)}
+func newShard(store *Store, own server) *Shard {
+	return &Shard{store: store, server: own, wake: make(chan bool, maxWindow)}
 }
 
-func (s *Shard) enqueue(c *Call) {
+func (s *Shard) enqueue(c *call) {
 	if s.store.closed.Load() {
 		c.answer(bucket.ErrClosed)
 		return
@@ -67,12 +65,12 @@ func (s *Shard) enqueue(c *Call) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	// Batches of one size keep Redis evenly busy.
-	s.items += len(c.items)
+	s.items += len(c.asks)
 	if len(s.queue) == 0 || s.queue[len(s.queue)-1].items >= min(max(max(s.items, s.crowd)/s.window(), minSplit), maxBatchItems) {
 		s.openBatch()
 	}
 	b := s.queue[len(s.queue)-1]
-	b.calls, b.items = append(b.calls, c), b.items+len(c.items)
+	b.calls, b.items = append(b.calls, c), b.items+len(c.asks)
 }
 
 func (s *Shard) openBatch() {
@@ -229,7 +227,7 @@ func (s *Shard) watch() {
 			f = &Failure{Cause: errUnsent}
 		}
 		s.store.Metrics.Errors.Add(1)
-		s.failed(f.Cause, b.calls[0].items[0].Key)
+		s.failed(f.Cause, &b.calls[0].asks[0])
 		for _, c := range b.calls {
 			c.answer(f)
 		}

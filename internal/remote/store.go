@@ -1,10 +1,9 @@
-// Package remote runs ops in Redis: it routes them to shards, batches them into script calls,
+// Package remote runs calls in Redis: it routes them to shards, batches them into script calls,
 // and keeps each shard's clock.
 package remote
 
 import (
 	"context"
-	"crypto/rand"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -16,21 +15,21 @@ import (
 	"github.com/tokenbucket/tokenbucket/internal/clock"
 )
 
+// DefaultPrefix goes before every key, unless the user chooses another.
+const DefaultPrefix = "tb:"
+
 // Config is what a Store needs. The callbacks must not block.
 type Config struct {
 	Client  redis.UniversalClient
 	Script  string
 	Prefix  string
 	Timeout time.Duration
-	Clock   *clock.Clock
-	Member  bool // whether this instance counts in the fleet
+	Clock   clock.Clock
 
 	// OnState receives the state in which a batch left a bucket, on Clock, and whether it denied a call.
 	OnState func(key string, state bucket.State, denied bool)
-	// OnFleet receives the size of the fleet from each reply that has it.
-	OnFleet func(size int64)
-	// OnDown is called when a shard leaves the Up phase, with a key that is on it.
-	OnDown func(s *Shard, key string)
+	// OnDown is called when a shard leaves the Up phase, with a bucket that is on it.
+	OnDown func(s *Shard, t bucket.Target)
 }
 
 // A Store is one limiter's use of a Redis client. It is safe for concurrent use.
@@ -38,10 +37,9 @@ type Store struct {
 	Config
 	Metrics Metrics
 
-	sha    string
-	member string // this instance's name in the fleet
-	start  time.Time
-	calls  sync.Pool // not global, since a channel may not cross a testing/synctest bubble
+	sha   string
+	start time.Time
+	calls sync.Pool // not global, since a channel may not cross a testing/synctest bubble
 
 	home   *Shard                                  // takes the keys whose server is unknown: all of them, on a single server
 	locate func(key string) (*redis.Client, error) // nil unless the client is a Cluster or a Ring
@@ -49,13 +47,15 @@ type Store struct {
 
 	located atomic.Bool // locate has loaded the topology, so it no longer blocks
 	byTag   atomic.Bool // a script call may only hold keys with one hash tag
-	joined  atomic.Bool
 	closed  atomic.Bool
 }
 
 // The abilities of go-redis's clients, as interfaces so that types which embed a client have them too.
 type (
-	single  interface{ Options() *redis.Options }
+	server interface {
+		Options() *redis.Options
+		Time(ctx context.Context) *redis.TimeCmd
+	}
 	cluster interface {
 		MasterForKey(ctx context.Context, key string) (*redis.Client, error)
 		ReloadState(ctx context.Context)
@@ -67,12 +67,13 @@ type (
 
 // New returns a Store. It does no I/O.
 func New(c Config) *Store {
-	s := &Store{Config: c, sha: redis.NewScript(c.Script).Hash(), member: rand.Text()[:16], start: time.Now()}
+	c.Script = structForMiniredis + c.Script
+	s := &Store{Config: c, sha: redis.NewScript(c.Script).Hash(), start: time.Now()}
 	s.home = newShard(s, nil)
 	s.byTag.Store(true)
 	switch client := c.Client.(type) {
-	case single:
-		s.home.options = client.Options()
+	case server:
+		s.home.server = client
 		s.byTag.Store(false)
 	case cluster:
 		s.locate = func(key string) (*redis.Client, error) { return client.MasterForKey(context.Background(), key) }
@@ -94,9 +95,18 @@ func (s *Store) Shard(key string) *Shard {
 	}
 	shard, ok := s.shards.Load(node)
 	if !ok {
-		shard, _ = s.shards.LoadOrStore(node, newShard(s, node.Options()))
+		shard, _ = s.shards.LoadOrStore(node, newShard(s, node))
 	}
 	return shard.(*Shard)
+}
+
+// Time reads the clock of the server that holds a key, or of any if that is not known.
+func (s *Store) Time(ctx context.Context, key string) (time.Time, error) {
+	s.loadTopology()
+	if own := s.Shard(key).server; own != nil {
+		return own.Time(ctx).Result()
+	}
+	return s.Client.Time(ctx).Result()
 }
 
 // loadTopology makes the one call to locate that can block.

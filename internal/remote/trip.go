@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/tokenbucket/tokenbucket/internal/bucket"
 )
 
 // A writeFlag says whether any of a batch has been written to a socket. A batch that times out
@@ -51,7 +53,7 @@ type trip struct {
 	landed  int64 // on the store's Clock
 }
 
-// send makes one script call for each group of keys. It does not change the calls' ops or items,
+// send makes one script call for each group of keys. It does not change the calls' arguments,
 // since a batch that times out meanwhile is answered without it.
 func (t *trip) send(s *Shard, b *batch) {
 	s.store.loadTopology()
@@ -67,32 +69,29 @@ func (t *trip) send(s *Shard, b *batch) {
 		case c.withdrawn():
 			continue
 		case byTag && len(b.calls) > 1:
-			group := s.store.Group(c.items[0].Key)
+			group := s.store.Group(c.asks[0].Key)
 			if p = t.byGroup[group]; p == nil {
-				p = t.newPlan(s)
+				p = t.newPlan()
 				t.byGroup[group] = p
 			}
 		case p == nil:
-			p = t.newPlan(s)
+			p = t.newPlan()
 		}
 		p.add(c)
 	}
-	if p != nil && !byTag {
-		p.countFleet()
-	}
-	t.run(s, t.plans)
+	s.exchange(context.Background(), t.plans, t.flag)
 
 	// Redis may refuse keys together that it accepts apart.
 	n := len(t.plans)
 	for _, p := range t.plans[:n] {
-		if p.refusedTogether() {
+		if s.refusedTogether(p) {
 			for _, c := range p.calls {
-				t.newPlan(s).add(c)
+				t.newPlan().add(c)
 			}
 			p.calls = p.calls[:0]
 		}
 	}
-	t.run(s, t.plans[n:])
+	s.exchange(context.Background(), t.plans[n:], t.flag)
 	t.landed = s.store.Clock.Now()
 }
 
@@ -104,40 +103,38 @@ func (t *trip) keys() (n int) {
 	return n
 }
 
-func (t *trip) newPlan(s *Shard) *plan {
+func (t *trip) newPlan() *plan {
 	t.plans = slices.Grow(t.plans, 1)[:len(t.plans)+1]
 	p := &t.plans[len(t.plans)-1]
 	if *p == nil {
 		*p = new(plan)
 	}
-	(*p).reset(s.store)
+	(*p).reset()
 	return *p
 }
 
-func (t *trip) run(s *Shard, plans []*plan) {
-	if len(plans) > 0 {
-		now := s.store.Clock.Now() + s.offset.Load()
-		for _, p := range plans {
-			p.finish(now, t.flag)
-		}
-		s.exchange(context.Background(), plans)
-	}
-}
-
-func (p *plan) refusedTogether() bool {
+func (s *Shard) refusedTogether(p *plan) bool {
 	err := p.cmd.Err()
 	if err == nil {
 		return false
 	}
 	crossSlot := redis.HasErrorPrefix(err, "CROSSSLOT")
 	if crossSlot { // a plain client in front of a sharded service
-		p.store.byTag.Store(true)
+		s.store.byTag.Store(true)
 	}
 	return crossSlot || redis.IsTryAgainError(err)
 }
 
-// exchange runs the plans' commands, and again with the script's text where Redis lacks it.
-func (s *Shard) exchange(ctx context.Context, plans []*plan) {
+// exchange sends the plans, and again with the script's text where Redis lacks it.
+func (s *Shard) exchange(ctx context.Context, plans []*plan, flag *writeFlag) {
+	if len(plans) == 0 {
+		return
+	}
+	now := s.store.Clock.Now() + s.offset.Load()
+	for _, p := range plans {
+		p.write(now)
+		p.cmd = p.command(s.store, flag)
+	}
 	s.process(ctx, plans)
 	var again []*plan
 	for _, p := range plans {
@@ -180,7 +177,7 @@ func (s *Shard) process(ctx context.Context, plans []*plan) {
 // deliver answers the calls of a batch that came back in time.
 func (t *trip) deliver(s *Shard, rtt time.Duration) {
 	var failure *Failure
-	var failedKey string
+	var failedAsk *bucket.Ask
 	calls, wrote := 0, false
 	for _, p := range t.plans {
 		if len(p.calls) == 0 {
@@ -189,17 +186,18 @@ func (t *trip) deliver(s *Shard, rtt time.Duration) {
 		calls += len(p.calls)
 		err := p.cmd.Err()
 		if err == nil {
-			if err = p.replay(s, t.landed); err == nil {
-				wrote = wrote || p.wrote
+			var planWrote bool
+			if planWrote, err = p.replay(s, t.landed); err == nil {
+				wrote = wrote || planWrote
 				continue
 			}
 		}
-		if p.refusedTogether() && len(p.keys) > 1 {
+		if s.refusedTogether(p) && len(p.keys) > 1 {
 			err = ErrSplit
 		} else {
 			_, refused := errors.AsType[redis.Error](err)
 			failure = &Failure{Cause: s.store.redact(err), MayHaveRun: !refused && t.flag.Load() == written}
-			err, failedKey = failure, p.keys[0].name
+			err, failedAsk = failure, &p.calls[0].asks[0]
 		}
 		for _, c := range p.calls {
 			c.err = err
@@ -210,7 +208,7 @@ func (t *trip) deliver(s *Shard, rtt time.Duration) {
 	switch {
 	case failure != nil:
 		m.Errors.Add(1)
-		s.failed(failure.Cause, failedKey)
+		s.failed(failure.Cause, failedAsk)
 	case calls > 0:
 		m.Latency.observe(LatencyBounds[:], rtt.Microseconds())
 		m.Size.observe(SizeBounds[:], int64(calls))

@@ -1,0 +1,121 @@
+package bucket
+
+// What no public call reaches directly. The root package's suite covers the rest, on every backend.
+
+import (
+	"math"
+	"testing"
+	"time"
+)
+
+const second = 1_000_000
+
+func rule(capacity, perSecond float64) *Rule {
+	return new(Compile(capacity, perSecond, time.Second, false))
+}
+
+func holding(r *Rule, tokens float64) State { return State{Rule: r, Balance: r.Amount(tokens)} }
+
+func take(t *testing.T, s State, a Ask) Outcome {
+	t.Helper()
+	d, err := Take([]State{s}, []Ask{a}, nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return d[0]
+}
+
+func TestCompile(t *testing.T) {
+	for _, c := range []struct {
+		capacity, rate float64
+		per            time.Duration
+		cap            Amount
+		gain, unit     int64
+	}{
+		{100, 100, time.Minute, Amount{100, 0}, 1, 600_000},
+		{1, 0.1, time.Second, Amount{1, 0}, 1, 10_000_000},
+		{2.5, 1.0 / 3, time.Microsecond, Amount{2, 3}, 2, 6},
+		{1e12, 1e12, time.Second, Amount{1e12, 0}, 1_000_000, 1},
+	} {
+		r := Compile(c.capacity, c.rate, c.per, true)
+		if r.Cap != c.cap || r.Gain != c.gain || r.Unit != c.unit || *ParseRule(r.Name) != r {
+			t.Errorf("%+v compiles to %+v, whose name reads back as %+v", c, r, ParseRule(r.Name))
+		}
+	}
+	r := Compile(math.E, math.Pi, 24*time.Hour, false)
+	if short := math.Pi - float64(r.Gain)/float64(r.Unit)*86400e6; r.Unit > maxTerm || short < -1e-15 || short > 1e-14 {
+		t.Errorf("π a day is %d/%d, which is %g short", r.Gain, r.Unit, short)
+	}
+}
+
+func TestTakeForAQueueOrAShare(t *testing.T) {
+	ten, other := rule(10, 1), rule(50, 5)
+	for name, c := range map[string]struct {
+		ask         Ask
+		taken, wait int64
+		left        float64
+	}{
+		"a group may exceed the capacity": {Ask{Target: Target{Rule: ten}, N: 2, Ahead: 20, MaxWait: MaxWait}, 22, 18 * second, -18},
+		"but no member of it":             {Ask{Target: Target{Rule: ten}, N: 11, Ahead: 1, MaxWait: MaxWait}, 0, Never, 4},
+		"a booking keeps the limit":       {Ask{Target: Target{Rule: other}, N: 5, KeepLimit: true}, 0, second, 4},
+		"a share's tokens are dearer":     {Ask{Target: Target{Rule: ten, Scale: 3}, N: 2}, 0, 2 * second, 4},
+		"so fewer are to be had":          {Ask{Target: Target{Rule: ten, Scale: 3}, N: 5, UpTo: true}, 1, 0, 1},
+		"a tiny share admits on credit":   {Ask{Target: Target{Rule: ten, Scale: 100}, N: 2}, 2, 0, -196},
+	} {
+		o := take(t, holding(ten, 4), c.ask)
+		if o.Taken != c.taken || o.Wait != c.wait || o.State.Rule != ten || ten.Float(o.State.Balance) != c.left {
+			t.Errorf("%s: %+v", name, o)
+		}
+	}
+}
+
+func TestDebtStopsGrowing(t *testing.T) {
+	r := rule(1e12, 1e12)
+	s := holding(r, 0)
+	for range 200 {
+		o, _ := Amend(s, Target{Rule: r, Scale: MaxScale}, Charge(64*MaxCapacity))
+		s = o.State
+	}
+	if o := take(t, s, Ask{Target: Target{Rule: r}, N: 1, MaxWait: MaxWait}); s.Balance.Whole != -MaxDebt || o.Allowed {
+		t.Errorf("at a balance of %d, %+v", s.Balance.Whole, o)
+	}
+}
+
+func TestAmend(t *testing.T) {
+	ten, other := rule(10, 1), rule(50, 0.25)
+	paid := holding(ten, 4)
+	paid.Stamp, paid.Due = 3*second, 2*second // a call was granted after the one that is cancelled
+	for name, c := range map[string]struct {
+		under  *Rule
+		change Change
+		left   float64
+	}{
+		"tokens that were never usable come back whole": {ten, Cancel{Tokens: 5}, 9},
+		"others come back less what was earned":         {ten, Cancel{Tokens: 5, LessEarned: true}, 6},
+		"a group counts for one capacity":               {ten, Cancel{Tokens: 50, Due: -5 * second, LessEarned: true}, 6},
+		"a bill lowers the balance, then charges":       {ten, Bill{Ceiling: ten.Amount(3), Owed: ten.Amount(4.5), Floor: -MaxDebt}, -1.5},
+		"but not below its floor":                       {ten, Bill{Ceiling: ten.Cap, Owed: ten.Amount(9)}, 0},
+		"it may refund":                                 {ten, Bill{Ceiling: ten.Cap, Owed: ten.Amount(-9.5)}, 10},
+		"under another limit only its charge counts":    {other, Bill{Owed: other.Amount(1.25), Floor: -MaxDebt}, 2.75},
+	} {
+		o, err := Amend(paid, Target{Rule: c.under}, c.change)
+		if err != nil || o.State.Rule != ten || ten.Float(o.State.Balance) != c.left {
+			t.Errorf("%s: %+v, %v", name, o.State, err)
+		}
+	}
+}
+
+func TestChangingBackAndForthMakesNoTokens(t *testing.T) {
+	rules := []*Rule{rule(1000, 1.0/7), rule(2.5, 3), rule(0.5, 1e6), rule(1000, 1.0/7)}
+	for _, tokens := range []float64{1000, 999.99, 997.25, 3.5, 0, -700} {
+		s := holding(rules[0], tokens)
+		for _, r := range rules[1:] {
+			if s = s.Under(r); s.Balance.Whole < -max(r.Cap.Whole, 1) || r.Cap.Less(s.Balance) {
+				t.Errorf("%v tokens became %+v under %+v", tokens, s, r)
+			}
+		}
+		if lost := tokens - s.Rule.Float(s.Balance); lost < 0 || lost >= 1 || s.SetAside != 0 {
+			t.Errorf("%v tokens came back as %+v", tokens, s)
+		}
+	}
+}

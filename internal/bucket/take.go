@@ -1,0 +1,149 @@
+package bucket
+
+// An Ask is a request for tokens from one bucket.
+type Ask struct {
+	Target
+	N       int64
+	MaxWait int64 // the longest wait that the caller accepts
+	Ahead   int64 // further tokens to take, for waiters who proceed before this one
+
+	UpTo      bool // fewer than N will do, but not none
+	Strict    bool // refuse a call that is earlier than the bucket's stamp
+	KeepLimit bool // leave an existing bucket under the limit that it has
+	Leasable  bool // it will never be cancelled, so a lease may pay for it
+}
+
+// An Outcome is one bucket's answer.
+type Outcome struct {
+	State   State // as the call left it
+	Taken   int64
+	Wait    int64 // until the bucket can pay, or Never
+	Scale   int64 // the target's
+	PrevDue int64 // what State.Due goes back to if the call is cancelled
+
+	Allowed  bool // the bucket can pay within MaxWait
+	NewLimit bool // the bucket was under another limit until this call
+
+	// Each layer that has a hand in the answer sets its own mark.
+	InRedis, Fallback, Shielded, Leased bool
+}
+
+// A Decision is the outcomes of asks that are granted together or not at all.
+type Decision []Outcome
+
+// Granted reports whether every bucket allowed the call.
+func (d Decision) Granted() bool {
+	for i := range d {
+		if !d[i].Allowed {
+			return false
+		}
+	}
+	return true
+}
+
+// Delay returns the time until every bucket can pay.
+func (d Decision) Delay() (delay int64) {
+	for i := range d {
+		delay = max(delay, d[i].Wait)
+	}
+	return delay
+}
+
+// Take charges every bucket or none, and returns their outcomes in the storage of into, which must
+// be empty. Even a denied ask puts its bucket under its limit.
+//
+// Each bucket is charged now, and as if it were alone: a wait on one holds no place on the others.
+func Take(states []State, asks []Ask, into Decision) (Decision, error) {
+	d := append(into, make(Decision, len(asks))...)
+	for i := range d {
+		d[i].State = states[i]
+		if err := d[i].quote(&asks[i]); err != nil {
+			return nil, err
+		}
+	}
+	if d.Granted() {
+		for i := range d {
+			d[i].grant(&asks[i])
+		}
+	}
+	return d, nil
+}
+
+// Peek answers as Take would, and charges nothing. An ask with no rule is for the bucket as it is:
+// under its own limit, and as of its last call if that was on the caller's timeline.
+func Peek(s State, a *Ask) (o Outcome, err error) {
+	if a.Rule == nil {
+		if s.Rule == nil {
+			return o, nil
+		}
+		a = &Ask{Target: Target{Rule: s.Rule, Now: a.Now}, N: a.N}
+		if s.Rule.Own {
+			a.Now = s.Stamp
+		}
+	}
+	o.State = s
+	err = o.quote(a)
+	return o, err
+}
+
+// quote brings o.State up to date, and works out whether it can pay.
+func (o *Outcome) quote(a *Ask) error {
+	s := &o.State
+	if err := s.open(&a.Target); err != nil {
+		return err
+	}
+	if a.Strict && a.Now < s.Stamp {
+		return ErrTimeRegression
+	}
+	if s.Rule != a.Rule && !a.KeepLimit {
+		// A call that costs nothing is not reason enough to set use aside.
+		if next := s.Under(a.Rule); a.N > 0 || next.SetAside <= s.SetAside {
+			o.NewLimit, *s = !s.Rule.Same(a.Rule), next
+		}
+	}
+	least := a.N
+	if a.UpTo {
+		least = min(a.N, 1)
+	}
+	o.Scale = a.Scale
+	o.Wait = o.WaitFor(a.Ahead, least)
+	o.Allowed = o.Wait <= a.MaxWait && (least == 0 || s.Balance.Whole > -MaxDebt)
+	return nil
+}
+
+// WaitFor returns how long after this outcome a call that costs n could proceed, if calls that
+// cost ahead go first.
+func (o *Outcome) WaitFor(ahead, n int64) int64 {
+	s := &o.State
+	switch {
+	case n == 0:
+		return 0
+	case n > s.Rule.Cap.Whole:
+		return Never
+	}
+	// A share too small ever to hold the cost admits it on credit, so that such calls still pass.
+	if price := scaled(n, o.Scale); price <= s.Rule.Cap.Whole {
+		n = price
+	}
+	return max(s.Pause, s.Rule.Until(s.usable(), Amount{Whole: scaled(ahead, o.Scale) + n}))
+}
+
+// grant charges an ask that quote allowed.
+func (o *Outcome) grant(a *Ask) {
+	s := &o.State
+	if o.Taken = a.Ahead + a.N; a.UpTo && scaled(a.N, a.Scale) > s.Balance.Whole {
+		o.Taken = min(a.N, max(s.Balance.Whole/max(a.Scale, 1), 1))
+	}
+	if o.Taken == 0 {
+		return
+	}
+	// Only a call that waits for tokens is sure to be the last to proceed, so only it may put Due back.
+	if o.PrevDue = s.Stamp + o.Wait; o.Wait > s.Pause {
+		o.PrevDue = s.Due
+	}
+	s.Balance, s.Due = s.usable(), s.Stamp+o.Wait
+	s.Balance.Whole -= scaled(o.Taken, a.Scale)
+	if o.Wait == 0 {
+		s.SetAside = 0 // the lower limit has stood for long enough to pay off its debt
+	}
+}

@@ -1,0 +1,109 @@
+// Package fleet counts the instances that share a prefix. Each one keeps an entry in a sorted
+// set, scored by the time when it lapses. The set's key is the bare prefix, which no bucket can have.
+package fleet
+
+import (
+	"context"
+	"crypto/rand"
+	"slices"
+	"strconv"
+	"sync/atomic"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/tokenbucket/tokenbucket/internal/remote"
+	"github.com/tokenbucket/tokenbucket/internal/tasks"
+)
+
+const (
+	beatInterval = time.Second
+	membership   = 5 * time.Second // how long an instance counts after a heartbeat
+	setLife      = time.Minute
+)
+
+// A Member is this instance's place in the fleet.
+type Member struct {
+	store  *remote.Store
+	tasks  *tasks.Group
+	caller tasks.Caller
+	name   string
+
+	size   atomic.Int64
+	counts [4]int64 // from the latest heartbeats
+}
+
+// Join starts the heartbeats, which go on until the tasks are closed.
+func Join(store *remote.Store, background *tasks.Group) *Member {
+	m := &Member{store: store, tasks: background, name: rand.Text()[:16]}
+	background.After(0, func() { m.beat(beatInterval / 8) }) // fast at first, since instances tend to start together
+	return m
+}
+
+// Size returns the highest count of the last few heartbeats, or 0 before the first. The latest
+// alone would mislead after an outage, when every entry has lapsed and the first one back seems alone.
+func (m *Member) Size() int64 { return m.size.Load() }
+
+func (m *Member) beat(interval time.Duration) {
+	var count int64
+	// Close waits for a heartbeat that is under way, so that it cannot land after Leave.
+	if m.call(func(ctx context.Context) (err error) { count, err = m.renew(ctx); return err }) {
+		copy(m.counts[1:], m.counts[:])
+		m.counts[0] = count
+		m.size.Store(slices.Max(m.counts[:]))
+	}
+	m.tasks.After(interval, func() { m.beat(min(2*interval, beatInterval)) })
+}
+
+// Renew extends this instance's entry now. Between outages that follow closely, heartbeats alone might never get through.
+func (m *Member) Renew() {
+	m.tasks.Go(func() {
+		m.call(func(ctx context.Context) error { _, err := m.renew(ctx); return err })
+	})
+}
+
+// call runs commands on the set unless its shard is known to be down, and reports whether they succeeded.
+func (m *Member) call(commands func(context.Context) error) bool {
+	return m.store.Shard("").Phase() != remote.Down && m.caller.Call(context.Background(), m.store.Timeout, commands) == nil
+}
+
+// renew extends this instance's entry, drops those that have lapsed, and counts the rest.
+func (m *Member) renew(ctx context.Context) (int64, error) {
+	client, key := m.store.Client, m.store.Prefix
+	now, err := m.store.Time(ctx, "")
+	if err != nil || m.tasks.Context.Err() != nil {
+		return 0, err
+	}
+	// This goes first and alone, so that a key of another type is not given an expiry.
+	if err := client.ZAdd(ctx, key, redis.Z{Score: float64(now.Add(membership).UnixMicro()), Member: m.name}).Err(); err != nil {
+		return 0, err
+	}
+	pipe := client.Pipeline()
+	pipe.Expire(ctx, key, setLife)
+	pipe.ZRemRangeByScore(ctx, key, "0", score(now))
+	count := pipe.ZCard(ctx, key)
+	_, err = pipe.Exec(ctx)
+	return count.Val(), err
+}
+
+// Leave removes this instance's entry. If that fails it lapses by itself.
+func (m *Member) Leave() {
+	m.call(func(ctx context.Context) error {
+		pipe := m.store.Client.Pipeline() // the documented ACL has no ZREM
+		pipe.ZAdd(ctx, m.store.Prefix, redis.Z{Member: m.name})
+		pipe.ZRemRangeByScore(ctx, m.store.Prefix, "0", "0")
+		_, err := pipe.Exec(ctx)
+		return err
+	})
+}
+
+// Count reads the size of a fleet without being a member.
+func Count(ctx context.Context, client redis.Cmdable, prefix string) (int64, error) {
+	now, err := client.Time(ctx).Result()
+	if err != nil {
+		return 0, err
+	}
+	return client.ZCount(ctx, prefix, "("+score(now), "+inf").Result()
+}
+
+func score(t time.Time) string { return strconv.FormatInt(t.UnixMicro(), 10) }

@@ -1,0 +1,151 @@
+package remote
+
+// The batcher, in fake time.
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/alicebob/miniredis/v2"
+	"github.com/redis/go-redis/v9"
+
+	"github.com/tokenbucket/tokenbucket/internal/bucket"
+)
+
+// A route is the way to a server. It delays each script call, and notes how many keys it has.
+type route struct {
+	*Shard
+	mu    sync.Mutex
+	delay time.Duration
+	sizes []int
+}
+
+func (r *route) DialHook(next redis.DialHook) redis.DialHook { return next }
+
+func (r *route) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
+	return next
+}
+
+func (r *route) ProcessHook(next redis.ProcessHook) redis.ProcessHook {
+	return func(ctx context.Context, cmd redis.Cmder) error {
+		if cmd.Name() == "evalsha" {
+			r.mu.Lock()
+			r.sizes = append(r.sizes, cmd.Args()[2].(int))
+			r.mu.Unlock()
+			time.Sleep(r.delay)
+		}
+		return next(ctx, cmd)
+	}
+}
+
+func (r *route) sent() []int {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return slices.Clone(r.sizes)
+}
+
+var plenty = compile(1e6, 1e-6, false)
+
+func (r *route) take(ctx context.Context, key string) (bucket.Decision, error) {
+	return r.Take(ctx, []bucket.Ask{askFor(key, plenty, 1)}, nil)
+}
+
+func (r *route) used(t *testing.T, key string) int64 {
+	o, err := r.Peek(t.Context(), askFor(key, plenty, 1))
+	check(t, err)
+	return plenty.Cap.Whole - o.State.Balance.Whole
+}
+
+func overRoute(t *testing.T, delay time.Duration, test func(t *testing.T, r *route)) {
+	synctest.Test(t, func(t *testing.T) {
+		mini := miniredis.NewMiniRedis()
+		t.Cleanup(func() {
+			mini.Close()
+			time.Sleep(time.Hour) // for go-redis's goroutines to end
+		})
+		dial := func(context.Context, string, string) (net.Conn, error) { return mini.Dial() }
+		store := newStore(t, &redis.Options{Addr: "127.0.0.1:0", Dialer: dial}, func(string, bucket.State, bool) {})
+		defer store.Close()
+		r := &route{Shard: store.home, delay: delay}
+		store.Client.AddHook(r)
+		test(t, r)
+	})
+}
+
+func TestLoneCallLeavesAtOnce(t *testing.T) {
+	overRoute(t, time.Millisecond, func(t *testing.T, r *route) {
+		for range 10 {
+			start := time.Now()
+			_, err := r.take(t.Context(), "k")
+			if check(t, err); time.Since(start) != time.Millisecond {
+				t.Fatalf("a round trip of 1ms took %v", time.Since(start))
+			}
+		}
+	})
+}
+
+func TestCallsInFlightShareTheNextTrip(t *testing.T) {
+	overRoute(t, time.Millisecond, func(t *testing.T, r *route) {
+		var wg sync.WaitGroup
+		for i := range 2000 {
+			wg.Go(func() {
+				if d, err := r.take(t.Context(), fmt.Sprint(i)); err != nil || !d.Granted() {
+					t.Errorf("call %d: %+v, %v", i, d, err)
+				}
+			})
+			synctest.Wait()
+		}
+		wg.Wait()
+		if sizes := r.sent(); sizes[0] != 1 || len(sizes) > 25 || slices.Max(sizes) > maxBatchItems {
+			t.Errorf("2000 calls went in batches of %v", sizes)
+		}
+	})
+}
+
+func TestCallThatTimesOutUnsentNeverRuns(t *testing.T) {
+	overRoute(t, 2*time.Minute, func(t *testing.T, r *route) {
+		for i := range failuresToTrip {
+			if r.Phase() != Up {
+				t.Fatalf("down after %d failures", i)
+			}
+			start := time.Now()
+			_, err := r.take(t.Context(), "k")
+			if f, ok := errors.AsType[*Failure](err); !ok || f.MayHaveRun || time.Since(start) != r.store.Timeout {
+				t.Fatalf("%+v after %v, want a call that has not run, at the timeout", err, time.Since(start))
+			}
+		}
+		time.Sleep(time.Hour)
+		r.store.Timeout = time.Hour
+		if used := r.used(t, "k"); used != 0 || r.Phase() != Down {
+			t.Errorf("%d tokens used in phase %v, want none and Down", used, r.Phase())
+		}
+	})
+}
+
+func TestCallersWhoLeaveAreNotCharged(t *testing.T) {
+	overRoute(t, time.Second, func(t *testing.T, r *route) {
+		hurried, cancel := context.WithTimeout(t.Context(), time.Millisecond)
+		defer cancel()
+		var wg sync.WaitGroup
+		for range 100 { // the first few are in flight, and the rest queued
+			wg.Go(func() {
+				if _, err := r.take(hurried, "k"); !errors.Is(err, context.DeadlineExceeded) {
+					t.Errorf("error = %v", err)
+				}
+			})
+			synctest.Wait()
+		}
+		wg.Wait()
+		time.Sleep(time.Minute)
+		if used := r.used(t, "k"); used != 0 {
+			t.Errorf("%d tokens used", used)
+		}
+	})
+}
