@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -21,6 +22,11 @@ type Reservation struct {
 	decision bucket.Decision
 	results  Results
 	done     atomic.Bool
+
+	// Room for a single request, which spares it three allocations.
+	oneKey     [1]string
+	oneAsk     [1]bucket.Ask
+	oneOutcome [1]bucket.Outcome
 }
 
 // Reserve charges the requests as [Limiter.AllowAll] does, if all can be met within maxWait. It
@@ -32,19 +38,20 @@ func (l *Limiter) Reserve(ctx context.Context, maxWait time.Duration, reqs ...Re
 	if maxWait < 0 {
 		return nil, bucket.Invalid(fmt.Sprintf("maxWait must not be negative, got %v", maxWait))
 	}
-	asks, err := l.merge(reqs, nil)
-	if err != nil {
+	r := &Reservation{limiter: l}
+	var err error
+	if r.asks, err = l.merge(reqs, r.oneAsk[:0]); err != nil {
 		return nil, err
 	}
-	for i := range asks {
-		asks[i].MaxWait = bucket.Micros(maxWait)
+	for i := range r.asks {
+		r.asks[i].MaxWait = bucket.Micros(maxWait)
 	}
-	r := &Reservation{limiter: l, asks: asks, keys: make([]string, len(reqs))}
+	r.keys = slices.Grow(r.oneKey[:0], len(reqs))
 	for i := range reqs {
-		r.keys[i] = reqs[i].Key
+		r.keys = append(r.keys, reqs[i].Key)
 	}
-	r.decision, err = l.decide(ctx, asks, nil)
-	if r.results = l.results(ctx, reqs, asks, r.decision, err); err != nil {
+	r.decision, err = l.decide(ctx, r.asks, r.oneOutcome[:0])
+	if r.results = l.results(ctx, reqs, r.asks, r.decision, err); err != nil {
 		return nil, err
 	}
 	return r, nil

@@ -3,6 +3,7 @@ package tokenbucket
 import (
 	"math"
 	"math/big"
+	"math/bits"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -11,8 +12,8 @@ import (
 	"github.com/tokenbucket/tokenbucket/internal/bucket"
 )
 
-// The cache of rules is never more than half full. It starts afresh at that point, with more slots
-// until it has the most.
+// The cache of rules is never more than half full. It starts afresh at that point, with twice the
+// slots until it has the most.
 const fewestSlots, mostSlots = 1 << 8, 1 << 18
 
 // A ruleCache compiles each limit that is in use once. It is safe for concurrent use, and reading
@@ -48,7 +49,7 @@ func (c *ruleCache) add(e *compiled) *bucket.Rule {
 	defer c.mu.Unlock()
 	slots := c.slots.Load()
 	if slots == nil || 2*c.used >= len(*slots) {
-		slots, c.used = new(make(ruleSlots, min(max(8*c.used, fewestSlots), mostSlots))), 0
+		slots, c.used = new(make(ruleSlots, min(max(4*c.used, fewestSlots), mostSlots))), 0
 		c.slots.Store(slots)
 	}
 	slot, found := slots.find(e.limit, e.rule.Own)
@@ -62,10 +63,8 @@ func (c *ruleCache) add(e *compiled) *bucket.Rule {
 
 // find returns a limit's slot, and what is in it.
 func (s ruleSlots) find(l Limit, own bool) (*atomic.Pointer[compiled], *compiled) {
-	const mix = 0x9e3779b97f4a7c15
-	h := (math.Float64bits(l.Capacity) ^ uint64(l.Per)) * mix
-	h = (h>>32 ^ h ^ math.Float64bits(l.Rate)) * mix
-	for i := (h>>32 ^ h) * mix >> 40; ; i++ {
+	hi, lo := bits.Mul64(math.Float64bits(l.Capacity)^bits.RotateLeft64(math.Float64bits(l.Rate), 21)^uint64(l.Per), 0x9e3779b97f4a7c15)
+	for i := hi ^ lo>>40; ; i++ {
 		slot := &s[i&uint64(len(s)-1)]
 		if e := slot.Load(); e == nil || e.limit == l && e.rule.Own == own {
 			return slot, e

@@ -6,6 +6,7 @@
 --
 --   HEADER  now       the caller's estimate of Redis's time
 --           runs      how many runs follow
+--           hasTakes, hasAmendments    1 if any of the steps is such
 --   runs    plain takes, on keys that nothing else in the batch uses. Each run is one ASK, for
 --           every key after the previous run's up to its own.
 --   steps   everything else, in order. Each starts with its kind and a count. A take goes on with
@@ -25,7 +26,7 @@
 --
 -- The reply is Redis's time, and then for each key one of
 --
---   its value         if that is SHORT, and the field is the one in the key's first TARGET
+--   a SHORT value     if that says it all, and the field is the one in the key's first TARGET
 --   OTHER, two lengths, its field and its value    The value is empty if it cannot be read,
 --                                                  and the field too if the key is missing.
 --
@@ -33,7 +34,7 @@
 -- whole + part/unit tokens, and a bucket earns gain parts a microsecond. Every number is an integer
 -- below 2^53.
 
-local HEADER, TARGET, ASK = '<i7i2', '<i2Bc0i6i7i7i7i7', '<i2Bc0i6i7i7i7i7i6i6i7i6BB'
+local HEADER, TARGET, ASK = '<i7i2BB', '<i2Bc0i6i7i7i7i7', '<i2Bc0i6i7i7i7i7i6i6i7i6BB'
 local SHORT = '<i6i7i7i5' -- whole, part, stamp, expiry
 local OTHER = '\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0' -- as long as SHORT, and never a valid one
 local MISSING = '\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0'
@@ -44,7 +45,7 @@ local KEYS, plan, call, try, pack, read = KEYS, ARGV[1], redis.call, redis.pcall
 local clock = call('TIME')
 local seconds = clock[1] + 0
 local time = seconds * 1000000 + clock[2]
-local sharedNow, runs, at = read(HEADER, plan, 1)
+local sharedNow, runs, hasTakes, hasAmendments, at = read(HEADER, plan, 1)
 if sharedNow > time or sharedNow < time - TOLERANCE then sharedNow = time end
 
 -- Writes a bucket that is needed for so many microseconds. The key lives for a margin beyond
@@ -84,7 +85,8 @@ for _ = 1, runs do
     end
     if missing then
       value, whole, part, stamp, expiry = MISSING, cap, capPart, now, 0
-    elseif value and #value == 25 then
+    elseif value and (#value == 25 or #value == 32) then
+      if #value == 32 then value = value:sub(1, 25) end -- a plain take has no use for due
       whole, part, stamp, expiry = read(SHORT, value, 1)
       local parts = now > stamp and part + (now - stamp) * gain or part
       if expiry > 0 and whole <= cap and part >= 0 and part < unit and stamp >= 0 and stamp <= latest and parts < 2 ^ 52 then
@@ -112,10 +114,16 @@ end
 if not unusual and at > #plan then return table.concat(reply) end
 
 ----------------------------------------------------------------------------------------------------
--- Arithmetic, as in internal/bucket/amount.go
+-- Everything else. Defining a function costs Redis about as much as a plain take does, so takes
+-- and amendments are defined only for a batch that has some.
+--
+-- A bucket is a table of rule, whole, part, stamp, due, pause and setAside, as in
+-- internal/bucket/state.go. A missing key has no rule.
 
+local TAKE, PEEK, RESET, CHARGE, PAUSE, CANCEL, BILL = 1, 2, 3, 4, 5, 6, 7
 local MAX_DEBT = 1e14
-local min, max = math.min, math.max
+local rules = {} -- by their fields in version 1
+local buckets, storedField, changed = {}, {}, {} -- by the place of the key; a damaged bucket is false
 
 -- Returns (a*b + c) / d and the remainder. A quotient past 2^53 is only close, which is enough.
 local function mulDiv(a, b, c, d)
@@ -137,29 +145,11 @@ local function mulDiv(a, b, c, d)
   return q, r
 end
 
-local function sub(rule, whole, part, lessWhole, lessPart)
-  if part >= lessPart then return whole - lessWhole, part - lessPart end
-  return whole - lessWhole - 1, part - lessPart + rule.unit
-end
-
-local function lesser(whole, part, otherWhole, otherPart)
-  if whole < otherWhole or whole == otherWhole and part < otherPart then return whole, part end
-  return otherWhole, otherPart
-end
-
--- Returns an amount under another rule in this rule's parts, rounded up.
-local function convert(rule, from, whole, part)
-  local parts = mulDiv(part, rule.unit, from.unit - 1, from.unit)
-  if parts == rule.unit then return whole + 1, 0 end
-  return whole, parts
-end
-
-----------------------------------------------------------------------------------------------------
--- One bucket, as in internal/bucket/state.go, take.go and amend.go. A bucket is a table of rule,
--- whole, part, stamp, due, pause and setAside. A missing key has no rule.
-
+-- Stops at the capacity. part may be negative or too large by up to one token.
 local function setBalance(b, whole, part)
   local rule = b.rule
+  if part < 0 then whole, part = whole - 1, part + rule.unit end
+  if part >= rule.unit then whole, part = whole + 1, part - rule.unit end
   if whole > rule.cap or whole == rule.cap and part >= rule.capPart then
     b.whole, b.part, b.setAside = rule.cap, rule.capPart, 0
   else
@@ -173,103 +163,18 @@ local function open(b, rule, now)
     b.rule, b.whole, b.part, b.stamp, b.due, b.pause, b.setAside = rule, rule.cap, rule.capPart, now, 0, 0, 0
   elseif now > b.stamp then
     local earned, part = mulDiv(now - b.stamp, b.rule.gain, b.part, b.rule.unit)
-    if b.pause > 0 then b.pause = max(b.pause - (now - b.stamp), 0) end
+    if b.pause > 0 then b.pause = math.max(b.pause - (now - b.stamp), 0) end
     b.stamp = now
     setBalance(b, b.whole + earned, part)
   end
 end
 
--- Returns the balance under another limit, with as much in use as before, and what is set aside.
-local function under(b, rule)
-  local old = b.rule
-  local whole, part = sub(rule, rule.cap, rule.capPart, convert(rule, old, sub(old, old.cap, old.capPart, b.whole, b.part)))
-  local lowest = -max(rule.cap, 1)
-  if rule.cap >= old.cap then lowest = min(lowest, whole) end
-  whole = whole - b.setAside
-  return max(whole, lowest), part, min(max(lowest - whole, 0), MAX_DEBT)
-end
-
--- Returns the balance, less what would overflow before a pause ends.
-local function usable(b)
-  if b.pause == 0 then return b.whole, b.part end
-  local rule = b.rule
-  local whole, part = sub(rule, rule.cap, rule.capPart, mulDiv(b.pause, rule.gain, 0, rule.unit))
-  if whole < -MAX_DEBT then whole, part = -MAX_DEBT, 0 end
-  return lesser(b.whole, b.part, whole, part)
-end
-
--- Brings the bucket up to date, and returns how long the ask has to wait, or nil if it is denied.
-local function quote(b, ask)
-  open(b, ask.rule, ask.now)
-  if b.rule ~= ask.rule and not ask.keepLimit then
-    local whole, part, setAside = under(b, ask.rule)
-    if ask.cost > 0 or setAside <= b.setAside then
-      b.rule, b.whole, b.part, b.setAside = ask.rule, whole, part, setAside
-    end
-  end
-  if ask.cost == 0 then return 0 end
-  local rule, wait, whole, part = b.rule, b.pause, usable(b)
-  local short = ask.ahead + ask.cost - whole
-  if short > 0 then
-    wait = max(wait, (mulDiv(short - 1, rule.unit, rule.unit - part + rule.gain - 1, rule.gain)))
-  end
-  if wait <= ask.maxWait and ask.cost <= rule.cap and b.whole > -MAX_DEBT then return wait end
-end
-
--- Charges for as many of the ask's calls as there are tokens for, and at least for the one quoted.
-local function grant(b, ask, wait)
-  local whole, part = usable(b)
-  local calls = ask.times > 1 and min(ask.times, math.floor(whole / ask.cost)) or 1
-  b.whole, b.part, b.due = whole - ask.ahead - ask.cost * calls, part, b.stamp + wait
-  if wait == 0 then b.setAside = 0 end
-end
-
--- Takes an amount, but does not push the balance below floor. A negative amount is a refund.
-local function charge(b, takenUnder, whole, part, floor)
-  if whole < 0 and b.rule ~= takenUnder then
-    local repaid = min(b.setAside, (sub(b.rule, 0, 0, whole, part)))
-    b.setAside, whole = b.setAside - repaid, whole + repaid
-  end
-  local newWhole, newPart = sub(b.rule, b.whole, b.part, whole, part)
-  if newWhole >= floor or whole < 0 then
-    setBalance(b, newWhole, newPart)
-  elseif b.whole >= floor then
-    setBalance(b, floor, 0)
-  end
-end
-
-local function cancel(b, takenUnder, tokens, due, prevDue, lessEarned)
-  local whole, part = -tokens, 0
-  if b.due == due then -- no call proceeds after it
-    b.due = prevDue
-  elseif max(b.due, due) > b.stamp then -- others were told their turns on the strength of it
-    return
-  elseif lessEarned == 1 then
-    local earned, earnedPart = mulDiv(b.stamp - due, b.rule.gain, 0, b.rule.unit)
-    whole, part = lesser(earned - min(tokens, b.rule.cap), earnedPart, 0, 0)
-  end
-  charge(b, takenUnder, whole, part, -MAX_DEBT)
-end
-
-local function bill(b, takenUnder, ceiling, ceilingPart, owed, owedPart, floor, pause)
-  if b.rule == takenUnder then b.whole, b.part = lesser(b.whole, b.part, ceiling, ceilingPart) end
-  local whole, part = convert(b.rule, takenUnder, owed, owedPart)
-  charge(b, takenUnder, whole, part, floor)
-  b.pause = max(b.pause, pause)
-end
-
 ----------------------------------------------------------------------------------------------------
--- Storage. Version 1 has SHORT values, and LONG ones where due is not the stamp. Version 2 is
--- written only while a bucket has a pause or something set aside.
+-- Storage. A value in version 1 is SHORT, or LONG where due is not the stamp. Version 2 is written
+-- only while a bucket has a pause or something set aside.
 
-local LONG, VERSION_2 = SHORT .. 'i7', SHORT .. 'i7i7i6' -- and due; and due, pause and setAside
-local rules = {} -- by their fields in version 1
-local buckets, storedField, changed = {}, {}, {} -- by the place of the key; a damaged bucket is false
-
-local function newRule(field, cap, capPart, gain, unit)
-  rules[field] = { field = field, own = field:byte(2) == 99, cap = cap, capPart = capPart, gain = gain, unit = unit }
-  return rules[field]
-end
+local LONG = '<i6i7i7i5i7' -- SHORT, then due
+local VERSION_2 = '<i6i7i7i5i7i7i6' -- LONG, then pause and setAside
 
 -- Returns the rule that a field of version 1 stands for, if any.
 local function parseRule(field)
@@ -283,144 +188,235 @@ local function parseRule(field)
     end
   end
   local cap, capPart, gain, unit = unpack(numbers)
-  if #numbers == 4 and weight == 1 and cap <= 1e12 and capPart < unit and gain > 0 and max(gain, unit) <= 2 ^ 52 then
-    return newRule(field, cap, capPart, gain, unit)
+  if #numbers == 4 and weight == 1 and cap <= 1e12 and capPart < unit and gain > 0 and math.max(gain, unit) <= 2 ^ 52 then
+    rules[field] = { field = field, own = field:byte(2) == 99, cap = cap, capPart = capPart, gain = gain, unit = unit }
+    return rules[field]
   end
 end
 
--- Returns the bucket in a field and its value, or false if they hold none.
-local function decode(field, value)
-  local size, whole, part, stamp, expiry, due, pause, setAside = #value, nil, nil, nil, nil, nil, 0, 0
+-- Puts a key in the reply, and returns its bucket, or false if it holds something else.
+local function load(k, likelyField)
+  local field, value = likelyField, not missing and try('HGET', KEYS[k], likelyField)
+  if not value or #value == 0 then
+    missing = call('EXISTS', KEYS[k]) == 0
+    if missing then
+      reply[k + 1] = MISSING
+      return {}
+    end
+    local hash = try('HGETALL', KEYS[k])
+    if hash.err and not hash.err:find('WRONGTYPE') then call('HGETALL', KEYS[k]) end -- not the key's fault, so raise it
+    field, value = hash[1] or '', #hash == 2 and hash[2] or ''
+  end
+  storedField[k] = field
+
+  local size, rule, whole, part, stamp, expiry, due, pause, setAside = #value, nil, nil, nil, nil, nil, nil, 0, 0
   if size == 25 then
-    whole, part, stamp, expiry = read(SHORT, value, 1)
+    rule, whole, part, stamp, expiry = rules[field] or parseRule(field), read(SHORT, value, 1)
     due = stamp
   elseif size == 32 then
-    whole, part, stamp, expiry, due = read(LONG, value, 1)
+    rule, whole, part, stamp, expiry, due = rules[field] or parseRule(field), read(LONG, value, 1)
   elseif size == 45 and field:byte() == 2 then
-    whole, part, stamp, expiry, due, pause, setAside = read(VERSION_2, value, 1)
-    field = '\1' .. field:sub(2)
+    local version1 = '\1' .. field:sub(2)
+    rule, whole, part, stamp, expiry, due, pause, setAside = rules[version1] or parseRule(version1), read(VERSION_2, value, 1)
   end
-  local rule = whole and (rules[field] or parseRule(field))
   if not rule or expiry <= 0 or whole > rule.cap or part < 0 or part >= rule.unit or stamp < 0 or pause < 0 or setAside < 0 then
+    reply[k + 1] = OTHER .. '\1\0' .. (field .. '?'):sub(1, 1)
     return false
+  end
+  reply[k + 1] = size == 25 and field == likelyField and value or OTHER .. string.char(#field, size) .. field .. value
+
+  if stamp > time + TOLERANCE and not rule.own then -- Redis's clock has stepped back
+    due = math.max(due - (stamp - time), 0)
+    stamp, changed[k] = time, true
   end
   return { rule = rule, whole = whole, part = part, stamp = stamp, due = due, pause = pause, setAside = setAside, expiry = expiry }
 end
 
--- Reads a key, which is likely to have the given field, and puts it in the reply.
-local function load(k, likelyField)
-  local key, field = KEYS[k], likelyField
-  local value = not missing and try('HGET', key, field)
-  if not value or #value == 0 then
-    local hash = try('HGETALL', key)
-    if hash.err and not hash.err:find('WRONGTYPE') then call('HGETALL', key) end -- not the key's fault, so raise it
-    missing = not hash.err and #hash == 0
-    if missing then
-      reply[k + 1], buckets[k] = MISSING, {}
-      return
-    end
-    field, value = hash[1] or '', #hash == 2 and hash[2] or ''
-  end
-
-  local b = decode(field, value)
-  buckets[k], storedField[k] = b, field
-  if not b then
-    reply[k + 1] = OTHER .. '\1\0' .. (field .. '?'):sub(1, 1)
-    return
-  end
-  reply[k + 1] = field == likelyField and #value == 25 and value or OTHER .. string.char(#field, #value) .. field .. value
-  if b.stamp > time + TOLERANCE and not b.rule.own then -- Redis's clock has stepped back
-    b.due = max(b.due - (b.stamp - time), 0)
-    b.stamp, changed[k] = time, true
-  end
-end
-
-local function store(k, b)
-  local key, rule, field = KEYS[k], b.rule, nil
-  if rule then
-    local format = b.due == b.stamp and SHORT or LONG
-    local needed = ((rule.cap - b.whole) * rule.unit + rule.capPart - b.part) / rule.gain
-    field = rule.field
-    if b.pause > 0 or b.setAside > 0 then field, format, needed = '\2' .. field:sub(2), VERSION_2, max(needed, b.pause) end
-    write(key, field, needed, rule.own, format, b.whole, b.part, b.stamp, b.expiry or 0, b.due, b.pause, b.setAside)
-  end
-  if storedField[k] and storedField[k] ~= field then call('HDEL', key, storedField[k]) end
-end
-
-----------------------------------------------------------------------------------------------------
--- The steps
-
-local TAKE, PEEK, RESET, CHARGE, PAUSE, CANCEL, BILL = 1, 2, 3, 4, 5, 6, 7
-local CHANGES = { [CHARGE] = '<i7', [PAUSE] = '<i7', [CANCEL] = '<i7i7i7i7', [BILL] = '<i7i7i7i7i7i7' }
-
 -- Returns the bucket, the rule and the time of a TARGET. The bucket is false if the call may not use it.
 local function target(k, field, cap, capPart, gain, unit, now)
-  local rule = rules[field] or unit > 0 and newRule(field, cap, capPart, gain, unit) -- Inspect and Reset have none
-  if buckets[k] == nil then load(k, field) end
-  local b = buckets[k]
+  local rule, b = rules[field], buckets[k]
+  if not rule and unit > 0 then -- Inspect and Reset have none
+    rule = { field = field, own = now >= 0, cap = cap, capPart = capPart, gain = gain, unit = unit }
+    rules[field] = rule
+  end
+  if b == nil then
+    b = load(k, field)
+    buckets[k] = b
+  end
   if b and b.rule and rule and b.rule.own ~= rule.own then b = false end
   return b, rule, now >= 0 and now or sharedNow
 end
 
--- Runs count ASKs, and charges all or none. Returns where they end. A run's ASK needs its key given.
-local function take(at, count, givenKey)
-  local asks, valid, granted = {}, true, true
-  for i = 1, count do
-    local k, field, cap, capPart, gain, unit, when, cost, times, maxWait, ahead, strict, keepLimit, following = read(ASK, plan, at)
-    k, at = givenKey or k, following
-    local b, rule, now = target(k, field, cap, capPart, gain, unit, when)
-    valid = valid and b and not (strict == 1 and b.rule and now < b.stamp)
-    asks[i] = { k = k, rule = rule, now = now, cost = cost, times = times, maxWait = maxWait, ahead = ahead, keepLimit = keepLimit == 1 }
-  end
-  if not valid then return at end
+----------------------------------------------------------------------------------------------------
+-- Taking, as in internal/bucket/take.go
 
-  local waits = {}
-  for i, ask in ipairs(asks) do
-    local b = buckets[ask.k]
-    waits[i] = quote(b, ask)
-    granted = granted and waits[i]
-    -- A mere refill need not be stored, unless callers keep their own time.
-    if ask.rule.own or storedField[ask.k] and storedField[ask.k] ~= b.rule.field then changed[ask.k] = true end
+local take
+if hasTakes == 1 or unusual then
+  -- Returns the balance under another limit, with as much in use as before, and what is set aside.
+  local function under(b, rule)
+    local old = b.rule
+    local used, usedPart = old.cap - b.whole, old.capPart - b.part
+    if usedPart < 0 then used, usedPart = used - 1, usedPart + old.unit end
+    local whole, part = rule.cap - used, rule.capPart - mulDiv(usedPart, rule.unit, old.unit - 1, old.unit)
+    if part < 0 then whole, part = whole - 1, part + rule.unit end
+
+    local lowest = -math.max(rule.cap, 1)
+    if rule.cap >= old.cap then lowest = math.min(lowest, whole) end
+    whole = whole - b.setAside
+    return math.max(whole, lowest), part, math.min(math.max(lowest - whole, 0), MAX_DEBT)
   end
-  for i, ask in ipairs(asks) do
-    if granted and ask.cost > 0 then
-      grant(buckets[ask.k], ask, waits[i])
-      changed[ask.k] = true
+
+  -- Returns the balance of a paused bucket, less what would overflow before the pause ends.
+  local function usable(b)
+    local rule = b.rule
+    local earned, earnedPart = mulDiv(b.pause, rule.gain, 0, rule.unit)
+    local whole, part = rule.cap - earned, rule.capPart - earnedPart
+    if part < 0 then whole, part = whole - 1, part + rule.unit end
+    if whole < -MAX_DEBT then whole, part = -MAX_DEBT, 0 end
+    if whole < b.whole or whole == b.whole and part < b.part then return whole, part end
+    return b.whole, b.part
+  end
+
+  -- Brings the bucket up to date, and returns how long the ask has to wait, or false if it is denied.
+  local function quote(b, ask)
+    open(b, ask.rule, ask.now)
+    if b.rule ~= ask.rule and not ask.keepLimit then
+      local whole, part, setAside = under(b, ask.rule)
+      if ask.cost > 0 or setAside <= b.setAside then
+        b.rule, b.whole, b.part, b.setAside = ask.rule, whole, part, setAside
+      end
     end
+    if ask.cost == 0 then return 0 end
+
+    local rule, whole, part, wait = b.rule, b.whole, b.part, b.pause
+    if b.pause > 0 then whole, part = usable(b) end
+    local lacking = ask.ahead + ask.cost - whole
+    if lacking > 0 then
+      wait = math.max(wait, (mulDiv(lacking - 1, rule.unit, rule.unit - part + rule.gain - 1, rule.gain)))
+    end
+    return wait <= ask.maxWait and ask.cost <= rule.cap and b.whole > -MAX_DEBT and wait
   end
-  return at
+
+  -- Charges for the call that was quoted, and for as many of its repeats as there are tokens for.
+  local function grant(b, ask)
+    if b.pause > 0 then b.whole, b.part = usable(b) end
+    local calls = ask.times > 1 and math.min(ask.times, math.floor(b.whole / ask.cost)) or 1
+    b.whole, b.due = b.whole - ask.ahead - ask.cost * calls, b.stamp + ask.wait
+    if ask.wait == 0 then b.setAside = 0 end
+  end
+
+  -- Runs count ASKs, and charges all or none. Returns where they end. A run's ASK needs its key given.
+  local asks = {}
+  function take(at, count, givenKey)
+    local valid, granted = true, true
+    for i = 1, count do
+      local k, field, cap, capPart, gain, unit, when, cost, times, maxWait, ahead, strict, keepLimit, following = read(ASK, plan, at)
+      local b, rule, now = target(givenKey or k, field, cap, capPart, gain, unit, when)
+      valid, at = valid and b and not (strict == 1 and b.rule and now < b.stamp), following
+      local ask = asks[i] or { k = 0, rule = 0, now = 0, cost = 0, times = 0, maxWait = 0, ahead = 0, keepLimit = 0, wait = 0 }
+      ask.k, ask.rule, ask.now, ask.cost, ask.times = givenKey or k, rule, now, cost, times
+      ask.maxWait, ask.ahead, ask.keepLimit, asks[i] = maxWait, ahead, keepLimit == 1, ask
+    end
+    if not valid then return at end
+
+    for i = 1, count do
+      local ask = asks[i]
+      local k, b = ask.k, buckets[ask.k]
+      ask.wait = quote(b, ask)
+      granted = granted and ask.wait
+      -- A mere refill need not be stored, unless callers keep their own time.
+      if ask.rule.own or storedField[k] and storedField[k] ~= b.rule.field then changed[k] = true end
+    end
+    for i = 1, granted and count or 0 do
+      local ask = asks[i]
+      if ask.cost > 0 then
+        grant(buckets[ask.k], ask)
+        changed[ask.k] = true
+      end
+    end
+    return at
+  end
 end
 
-local function amend(b, rule, now, kind, ...)
-  open(b, rule, now)
-  if kind == CHARGE then
-    charge(b, rule, ..., 0, -MAX_DEBT)
-  elseif kind == PAUSE then
-    b.pause = max(b.pause, (...))
-  elseif kind == CANCEL then
-    cancel(b, rule, ...)
-  else
-    bill(b, rule, ...)
+----------------------------------------------------------------------------------------------------
+-- Amending, as in internal/bucket/amend.go
+
+local charge, cancel, bill
+if hasAmendments == 1 then
+  -- Takes an amount, but does not push the balance below floor. A negative amount is a refund.
+  function charge(b, takenUnder, whole, part, floor)
+    if whole < 0 and b.rule ~= takenUnder then
+      local repaid = math.min(b.setAside, part > 0 and -whole - 1 or -whole)
+      b.setAside, whole = b.setAside - repaid, whole + repaid
+    end
+    local aboveFloor = b.whole >= floor
+    if whole < 0 or aboveFloor then setBalance(b, b.whole - whole, b.part - part) end
+    if aboveFloor and b.whole < floor then setBalance(b, floor, 0) end
+  end
+
+  function cancel(b, takenUnder, tokens, due, prevDue, lessEarned)
+    local whole, part = -tokens, 0
+    if b.due == due then -- no call proceeds after it
+      b.due = prevDue
+    elseif b.due > b.stamp or due > b.stamp then -- others were told their turns on the strength of it
+      return
+    elseif lessEarned == 1 then
+      whole, part = mulDiv(b.stamp - due, b.rule.gain, 0, b.rule.unit)
+      whole = whole - math.min(tokens, b.rule.cap)
+    end
+    if whole < 0 then charge(b, takenUnder, whole, part, -MAX_DEBT) end
+  end
+
+  function bill(b, takenUnder, ceiling, ceilingPart, owed, owedPart, floor, pause)
+    if b.rule == takenUnder and (ceiling < b.whole or ceiling == b.whole and ceilingPart < b.part) then
+      b.whole, b.part = ceiling, ceilingPart
+    end
+    local part = mulDiv(owedPart, b.rule.unit, takenUnder.unit - 1, takenUnder.unit)
+    if part == b.rule.unit then owed, part = owed + 1, 0 end
+    charge(b, takenUnder, owed, part, floor)
+    b.pause = math.max(b.pause, pause)
   end
 end
 
-for k, askAt in pairs(unusual or {}) do take(askAt, 1, k) end
+----------------------------------------------------------------------------------------------------
+-- Run the steps, then store what they have changed.
+
+if unusual then
+  for k, askAt in pairs(unusual) do take(askAt, 1, k) end
+end
 while at <= #plan do
   local kind, count = plan:byte(at, at + 1)
   if kind == TAKE then
     at = take(at + 2, count)
   else
-    local k, field, cap, capPart, gain, unit, when, following = read(TARGET, plan, at + 2)
+    local k, field, cap, capPart, gain, unit, when, numbers = read(TARGET, plan, at + 2)
     local b, rule, now = target(k, field, cap, capPart, gain, unit, when)
-    at = following + 7 * count
-    if b and kind == RESET then
-      b.rule, changed[k] = nil, true
-    elseif b and kind ~= PEEK then
-      amend(b, rule, now, kind, read(CHANGES[kind], plan, following))
+    if b and kind ~= PEEK then
+      if kind ~= RESET then open(b, rule, now) end
+      if kind == RESET then b.rule = nil
+      elseif kind == CHARGE then charge(b, rule, read('<i7', plan, numbers), 0, -MAX_DEBT)
+      elseif kind == PAUSE then b.pause = math.max(b.pause, (read('<i7', plan, numbers)))
+      elseif kind == CANCEL then cancel(b, rule, read('<i7i7i7i7', plan, numbers))
+      elseif kind == BILL then bill(b, rule, read('<i7i7i7i7i7i7', plan, numbers))
+      end
       changed[k] = true
     end
+    at = numbers + 7 * count
   end
 end
 
-for k in pairs(changed) do store(k, buckets[k]) end
+for k = 1, #KEYS do
+  if changed[k] then
+    local b, field = buckets[k], nil
+    local rule = b.rule
+    if rule then
+      local format = b.due == b.stamp and SHORT or LONG
+      local needed = ((rule.cap - b.whole) * rule.unit + rule.capPart - b.part) / rule.gain
+      field = rule.field
+      if b.pause > 0 or b.setAside > 0 then field, format, needed = '\2' .. rule.field:sub(2), VERSION_2, math.max(needed, b.pause) end
+      write(KEYS[k], field, needed, rule.own, format, b.whole, b.part, b.stamp, b.expiry or 0, b.due, b.pause, b.setAside)
+    end
+    if storedField[k] and storedField[k] ~= field then call('HDEL', KEYS[k], storedField[k]) end
+  end
+end
 return table.concat(reply)

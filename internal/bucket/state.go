@@ -37,19 +37,19 @@ func (s *State) open(t *Target) error {
 	case s.Rule.Own != t.Rule.Own:
 		return errTimeline
 	default:
-		s.refill(t.Now)
+		s.Refill(t.Now)
 	}
 	return nil
 }
 
 // At returns the bucket as it will be at a time, if nothing happens to it.
 func (s State) At(now int64) State {
-	s.refill(now)
+	s.Refill(now)
 	return s
 }
 
-// refill moves the stamp on to now. A late call leaves it where it is.
-func (s *State) refill(now int64) {
+// Refill moves the stamp on to now. A late call leaves it where it is.
+func (s *State) Refill(now int64) {
 	if elapsed := now - s.Stamp; elapsed > 0 {
 		s.Stamp, s.Pause = now, max(s.Pause-elapsed, 0)
 		s.setBalance(s.Rule.Refilled(s.Balance, elapsed))

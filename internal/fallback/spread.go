@@ -25,7 +25,7 @@ type group struct {
 func split(asks []bucket.Ask, name func(key string) string) (groups []*group) {
 	together := true
 	for i := 1; i < len(asks) && together; i++ {
-		together = name(asks[i].Key) == name(asks[0].Key)
+		together = name(asks[i].Key) == name(asks[i-1].Key)
 	}
 	for i := 0; i < len(asks) && !together; i++ {
 		name := name(asks[i].Key)

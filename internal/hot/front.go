@@ -69,7 +69,7 @@ func (f *Front) Take(ctx context.Context, asks []bucket.Ask, into bucket.Decisio
 		}
 	}
 	s := &f.shields[hash%slots]
-	if d := s.deny(asks, now, into); d != nil {
+	if d := s.deny(a, now, into); d != nil {
 		return d, nil
 	}
 

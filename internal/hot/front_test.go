@@ -42,12 +42,12 @@ func TestShieldCountsDownAPause(t *testing.T) {
 func TestShieldIgnoresAReplyThatARefundOvertook(t *testing.T) {
 	var s shield
 	rule := new(bucket.Compile(1, 1, time.Hour, false))
-	asks := []bucket.Ask{{Target: bucket.Target{Key: "k", Rule: rule}, N: 1}}
+	ask := &bucket.Ask{Target: bucket.Target{Key: "k", Rule: rule}, N: 1}
 	flood := func(epoch uint64) (shielded bool) {
 		for range hotCalls {
 			s.denied(0, epoch, "k", bucket.State{Rule: rule}, moment{}, 0)
 		}
-		return s.deny(asks, moment{}, nil) != nil
+		return s.deny(ask, moment{}, nil) != nil
 	}
 	before := s.epoch.Load()
 	if s.clear(); flood(before) || !flood(s.epoch.Load()) {

@@ -25,22 +25,22 @@ type shield struct {
 }
 
 type view struct {
-	key   string
-	state [1]bucket.State
-	until moment
+	key    string
+	denial bucket.Outcome
+	until  moment
 }
 
-// deny answers a single ask if the view shows that Redis would deny it. Otherwise it returns nil.
-func (s *shield) deny(asks []bucket.Ask, now moment, into bucket.Decision) bucket.Decision {
+// deny answers an ask if the view shows that Redis would deny it. Otherwise it returns nil.
+func (s *shield) deny(a *bucket.Ask, now moment, into bucket.Decision) bucket.Decision {
 	v := s.view.Load()
-	if v == nil || !now.before(v.until) || v.key != asks[0].Key || !v.state[0].Rule.Same(asks[0].Rule) {
+	if v == nil || !now.before(v.until) || v.key != a.Key || !v.denial.State.Rule.Same(a.Rule) {
 		return nil
 	}
-	d, err := bucket.Take(v.state[:], asks, into)
-	if err != nil || d[0].Allowed {
+	d := append(into, v.denial)
+	d[0].State.Refill(a.Now)
+	if d[0].Wait = d[0].WaitFor(0, a.N); d[0].Wait == 0 {
 		return nil
 	}
-	d[0].InRedis, d[0].Shielded = true, true
 	return d
 }
 
@@ -55,7 +55,7 @@ func (s *shield) denied(hash, epoch uint64, key string, state bucket.State, star
 		if !state.Rule.Own {
 			state.Stamp = landed // on this process's clock, and never early
 		}
-		s.view.Store(&view{key: key, state: [1]bucket.State{state}, until: start.add(maxViewAge)})
+		s.view.Store(&view{key: key, denial: bucket.Outcome{State: state, InRedis: true, Shielded: true}, until: start.add(maxViewAge)})
 	}
 }
 

@@ -44,16 +44,19 @@ func (w *planWriter) int(v int64, size int) {
 	w.buf = binary.LittleEndian.AppendUint64(w.buf, uint64(v))[:len(w.buf)+size]
 }
 
-// header starts a plan, with no runs so far.
+// The places in the header of the fields that are filled in as the plan grows.
+const runsAt, hasTakesAt, hasAmendmentsAt = timeSize, timeSize + 2, timeSize + 3
+
+// header starts an empty plan.
 func (w *planWriter) header(now int64) {
 	w.buf = w.buf[:0]
 	w.int(now, timeSize)
-	w.int(0, 2)
+	w.int(0, 4)
 }
 
 // run appends an ask for every key after the previous run's, up to last.
 func (w *planWriter) run(last int, a *bucket.Ask, times int64) {
-	runs := w.buf[timeSize:]
+	runs := w.buf[runsAt:]
 	binary.LittleEndian.PutUint16(runs, binary.LittleEndian.Uint16(runs)+1)
 	w.ask(last, a, times)
 }
@@ -101,6 +104,7 @@ func (w *planWriter) step(c *call, times int64, place func(i int) int) {
 	}
 	switch c.verb {
 	case take:
+		w.buf[hasTakesAt] = 1
 		w.buf = append(w.buf, stepTake, byte(len(c.asks)))
 		for i := range c.asks {
 			w.ask(place(i), &c.asks[i], times)
@@ -110,6 +114,7 @@ func (w *planWriter) step(c *call, times int64, place func(i int) int) {
 	case reset:
 		other(stepReset)
 	case amend:
+		w.buf[hasAmendmentsAt] = 1
 		switch c := c.change.(type) {
 		case bucket.Charge:
 			other(stepCharge, int64(c))
