@@ -8,7 +8,9 @@ linters:
       exclude-functions: # these report nothing that their callers could act on
         - (*github.com/tokenbucket/tokenbucket.Limiter).Close
     gosec:
-      excludes: [G115] # the conversions are of values that validation has bounded
+      excludes:
+        - G115 # the conversions are of values that validation has bounded
+        - G602 # it cannot tell that a decision has an outcome for each ask
   exclusions:
     rules:
       - path: _test\.go

@@ -2,6 +2,7 @@ package tokenbucket_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log"
 	"time"
@@ -86,25 +87,22 @@ func Example_tokenBudget() {
 	ctx := context.Background()
 	limiter, _ := tokenbucket.NewLocal()
 	defer limiter.Close()
-	callModel := func() (used int64, err error) { return 1200, nil }
+	callModel := func() (used int64, err error) { return 1200, errors.New("the client hung up mid-stream") }
 
 	budget := tokenbucket.PerDay(10_000)
 	r, err := limiter.Reserve(ctx, 0, tokenbucket.Request{Key: "llm:acme", Limit: budget, N: 4000})
 	if err != nil || !r.OK() {
 		return // the budget cannot cover the estimate
 	}
-	defer r.Cancel(ctx) // if the call fails; harmless after Settle
-
-	used, err := callModel()
-	if err != nil {
-		return
-	}
-	if err := r.Settle(ctx, used); err != nil {
-		log.Print(err)
+	used, err := callModel() // what was generated is counted, even if the call then fails
+	if err := errors.Join(err, r.Settle(ctx, used)); err != nil {
+		fmt.Println(err)
 	}
 	left, _ := limiter.Peek(ctx, "llm:acme", budget)
 	fmt.Println(left.Remaining)
-	// Output: 8800
+	// Output:
+	// the client hung up mid-stream
+	// 8800
 }
 
 // Count only failed logins. Charging first stops parallel guesses from all passing the check.

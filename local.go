@@ -23,19 +23,25 @@ func NewLocal(opts ...Option) (*Limiter, error) {
 	return l, nil
 }
 
-// allowPlain tries the table's short cut. It reports false, having done nothing, if the call needs more than that.
+// allowPlain is a short cut for a local bucket that is already under the call's limit, which is therefore
+// valid. It reports false, having done nothing, for any other call.
 func (l *Limiter) allowPlain(ctx context.Context, r *Result, key string, limit Limit, least, most int64) bool {
 	if l.local == nil || l.config.ownClock != nil || l.config.observe != nil || l.switches.watching(key) || l.ready(ctx) != nil {
 		return false
 	}
-	rule, err := l.rules.get(limit, false)
-	if err != nil || least <= 0 || least > rule.Cap.Whole {
+	now := l.config.clocks.Buckets.Now()
+	e := l.local.TryLock(key)
+	if e == nil {
 		return false
 	}
-	taken, left, plain := l.local.TakePlain(key, rule, l.config.clocks.Buckets.Now(), least, most)
-	if !plain {
+	rule := e.PlainRule()
+	if rule == nil || *rule.Origin.(*Limit) != limit || least <= 0 || least > rule.Cap.Whole {
+		e.Unlock()
 		return false
 	}
+	taken, left := e.TakePlain(now, least, most)
+	e.Unlock()
+
 	r.Allowed, r.Taken, r.Source = taken > 0, taken, SourceLocal
 	if c := l.counts.mine(); r.Allowed {
 		c.allowed[SourceLocal].Add(1)
@@ -74,11 +80,12 @@ func NewBucket(limit Limit) (*Bucket, error) {
 func (b *Bucket) Allow() bool {
 	now := b.clock.Now()
 	b.entry.Lock()
-	taken, _, plain := b.entry.TakePlain(b.shared, now, 1, 1)
-	b.entry.Unlock()
-	if plain {
+	if b.entry.PlainRule() != nil {
+		taken, _ := b.entry.TakePlain(now, 1, 1)
+		b.entry.Unlock()
 		return taken > 0
 	}
+	b.entry.Unlock()
 	r, _ := b.AllowN(1)
 	return r.Allowed
 }

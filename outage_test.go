@@ -373,6 +373,7 @@ func TestWaitersWhenRedisFailsClosed(t *testing.T) {
 		must(l.Allow(ctx, "k", lim))
 		wait := func() error { return l.Wait(ctx, "k", lim) }
 		booked, behind, start := block(l, wait), block(l, wait), time.Now()
+		synctest.Wait()
 		b.fail(l)
 		noError(b, <-booked)
 		equal(b, "the turn that was paid for", time.Since(start), 10*sec)

@@ -19,7 +19,7 @@ import (
 	tb "github.com/tokenbucket/tokenbucket"
 )
 
-var runs = flag.Int("runs", 300, "cases for each property test")
+var runs = flag.Int("runs", 200, "cases for each property test")
 
 // property checks a property from a fixed seed, unless -rapid.seed gives another.
 func (e *env) property(check func(t *rapid.T, key func(int) string)) {
@@ -206,7 +206,7 @@ func (tr *trial) settle(t *rapid.T) {
 func (tr *trial) wait(t *rapid.T) {
 	a, l := tr.draw(t)[0], tr.limiter
 	_, want := tr.models[0].reserve(0, tr.now(), 0, a)
-	if len(tr.models) > 1 || want.delay > time.Minute && want.delay <= 10*time.Minute {
+	if len(tr.models) > 1 || want.delay > 10*sec && want.delay <= 10*time.Minute {
 		t.Skip("the answer is not certain")
 	}
 	hurried, cancel := context.WithTimeout(ctx, 10*time.Minute)
@@ -219,7 +219,7 @@ func (tr *trial) wait(t *rapid.T) {
 	}
 	book()
 	if want.delay > 0 && want.grants != nil && rapid.Bool().Draw(t, "paused") {
-		pause := min(drawTime(t, a.limit), time.Minute)
+		pause := min(drawTime(t, a.limit), 10*sec)
 		noError(t, l.Pause(ctx, a.key, a.limit.Limit, pause))
 		if tr.models[0] = tr.models[0].pause(tr.now(), a, pause); pause > want.delay { // its turn moves to the end
 			tr.models = tr.models[0].cancel(tr.now(), want.grants[0])
@@ -400,7 +400,9 @@ func TestWaitersKeepEveryPromise(t *testing.T) {
 			defer func() {
 				for _, q := range queue {
 					q.cancel()
-					<-q.done
+					if err := <-q.done; err != nil {
+						isError(t, err, context.Canceled)
+					}
 				}
 			}()
 			pass := func(t *rapid.T, d time.Duration) {

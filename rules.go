@@ -41,7 +41,9 @@ func (c *ruleCache) get(l Limit, own bool) (*bucket.Rule, error) {
 	if err := l.Validate(); err != nil {
 		return nil, err
 	}
-	return c.add(&compiled{l, bucket.Compile(l.Capacity, l.Rate, l.Per, own)}), nil
+	e := &compiled{l, bucket.Compile(l.Capacity, l.Rate, l.Per, own)}
+	e.rule.Origin = &e.limit
+	return c.add(e), nil
 }
 
 func (c *ruleCache) add(e *compiled) *bucket.Rule {

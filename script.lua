@@ -86,7 +86,7 @@ for _ = 1, runs do
     if missing then
       value, whole, part, stamp, expiry = MISSING, cap, capPart, now, 0
     elseif value and (#value == 25 or #value == 32) then
-      if #value == 32 then value = value:sub(1, 25) end -- a plain take has no use for due
+      if #value == 32 then value = string.sub(value, 1, 25) end -- a plain take has no use for due
       whole, part, stamp, expiry = read(SHORT, value, 1)
       local parts = now > stamp and part + (now - stamp) * gain or part
       if expiry > 0 and whole <= cap and part >= 0 and part < unit and stamp >= 0 and stamp <= latest and parts < 2 ^ 52 then
@@ -118,12 +118,13 @@ if not unusual and at > #plan then return table.concat(reply) end
 -- and amendments are defined only for a batch that has some.
 --
 -- A bucket is a table of rule, whole, part, stamp, due, pause and setAside, as in
--- internal/bucket/state.go. A missing key has no rule.
+-- internal/bucket/state.go. A missing key has no rule. It also holds the field and the expiry that it
+-- was stored with, and whether it has changed since.
 
 local TAKE, PEEK, RESET, CHARGE, PAUSE, CANCEL, BILL = 1, 2, 3, 4, 5, 6, 7
 local MAX_DEBT = 1e14
 local rules = {} -- by their fields in version 1
-local buckets, storedField, changed = {}, {}, {} -- by the place of the key; a damaged bucket is false
+local buckets = {} -- by the place of the key; a damaged one is false
 
 -- Returns (a*b + c) / d and the remainder. A quotient past 2^53 is only close, which is enough.
 local function mulDiv(a, b, c, d)
@@ -145,27 +146,26 @@ local function mulDiv(a, b, c, d)
   return q, r
 end
 
--- Stops at the capacity. part may be negative or too large by up to one token.
-local function setBalance(b, whole, part)
-  local rule = b.rule
-  if part < 0 then whole, part = whole - 1, part + rule.unit end
-  if part >= rule.unit then whole, part = whole + 1, part - rule.unit end
-  if whole > rule.cap or whole == rule.cap and part >= rule.capPart then
-    b.whole, b.part, b.setAside = rule.cap, rule.capPart, 0
-  else
+-- Stops at the capacity. A full bucket has nothing in use, like a missing key.
+local function setBalance(b, rule, whole, part)
+  if whole < rule.cap or whole == rule.cap and part < rule.capPart then
     b.whole, b.part = whole, part
+  else
+    b.whole, b.part, b.setAside = rule.cap, rule.capPart, 0
   end
 end
 
 -- Creates a missing bucket, and refills any other.
-local function open(b, rule, now)
-  if not b.rule then
-    b.rule, b.whole, b.part, b.stamp, b.due, b.pause, b.setAside = rule, rule.cap, rule.capPart, now, 0, 0, 0
-  elseif now > b.stamp then
-    local earned, part = mulDiv(now - b.stamp, b.rule.gain, b.part, b.rule.unit)
-    if b.pause > 0 then b.pause = math.max(b.pause - (now - b.stamp), 0) end
+local function open(b, callersRule, now)
+  local rule, stamp = b.rule, b.stamp
+  if not rule then
+    b.rule, b.stamp, b.due, b.pause = callersRule, now, 0, 0
+    setBalance(b, callersRule, callersRule.cap, callersRule.capPart)
+  elseif now > stamp then
+    local earned, part = mulDiv(now - stamp, rule.gain, b.part, rule.unit)
+    if b.pause > 0 then b.pause = math.max(b.pause - (now - stamp), 0) end
     b.stamp = now
-    setBalance(b, b.whole + earned, part)
+    setBalance(b, rule, b.whole + earned, part)
   end
 end
 
@@ -207,7 +207,6 @@ local function load(k, likelyField)
     if hash.err and not hash.err:find('WRONGTYPE') then call('HGETALL', KEYS[k]) end -- not the key's fault, so raise it
     field, value = hash[1] or '', #hash == 2 and hash[2] or ''
   end
-  storedField[k] = field
 
   local size, rule, whole, part, stamp, expiry, due, pause, setAside = #value, nil, nil, nil, nil, nil, nil, 0, 0
   if size == 25 then
@@ -225,11 +224,15 @@ local function load(k, likelyField)
   end
   reply[k + 1] = size == 25 and field == likelyField and value or OTHER .. string.char(#field, size) .. field .. value
 
-  if stamp > time + TOLERANCE and not rule.own then -- Redis's clock has stepped back
+  local steppedBack = stamp > time + TOLERANCE and not rule.own -- Redis's clock has
+  if steppedBack then
     due = math.max(due - (stamp - time), 0)
-    stamp, changed[k] = time, true
+    stamp = time
   end
-  return { rule = rule, whole = whole, part = part, stamp = stamp, due = due, pause = pause, setAside = setAside, expiry = expiry }
+  return {
+    rule = rule, whole = whole, part = part, stamp = stamp, due = due, pause = pause, setAside = setAside,
+    field = field, expiry = expiry, changed = steppedBack,
+  }
 end
 
 -- Returns the bucket, the rule and the time of a TARGET. The bucket is false if the call may not use it.
@@ -243,7 +246,8 @@ local function target(k, field, cap, capPart, gain, unit, now)
     b = load(k, field)
     buckets[k] = b
   end
-  if b and b.rule and rule and b.rule.own ~= rule.own then b = false end
+  local stored = b and b.rule
+  if stored ~= rule and stored and rule and stored.own ~= rule.own then b = false end
   return b, rule, now >= 0 and now or sharedNow
 end
 
@@ -279,22 +283,23 @@ if hasTakes == 1 or unusual then
 
   -- Brings the bucket up to date, and returns how long the ask has to wait, or false if it is denied.
   local function quote(b, ask)
+    local cost = ask.cost
     open(b, ask.rule, ask.now)
     if b.rule ~= ask.rule and not ask.keepLimit then
       local whole, part, setAside = under(b, ask.rule)
-      if ask.cost > 0 or setAside <= b.setAside then
+      if cost > 0 or setAside <= b.setAside then
         b.rule, b.whole, b.part, b.setAside = ask.rule, whole, part, setAside
       end
     end
-    if ask.cost == 0 then return 0 end
+    if cost == 0 then return 0 end
 
     local rule, whole, part, wait = b.rule, b.whole, b.part, b.pause
-    if b.pause > 0 then whole, part = usable(b) end
-    local lacking = ask.ahead + ask.cost - whole
+    if wait > 0 then whole, part = usable(b) end
+    local lacking = ask.ahead + cost - whole
     if lacking > 0 then
       wait = math.max(wait, (mulDiv(lacking - 1, rule.unit, rule.unit - part + rule.gain - 1, rule.gain)))
     end
-    return wait <= ask.maxWait and ask.cost <= rule.cap and b.whole > -MAX_DEBT and wait
+    return wait <= ask.maxWait and cost <= rule.cap and b.whole > -MAX_DEBT and wait
   end
 
   -- Charges for the call that was quoted, and for as many of its repeats as there are tokens for.
@@ -303,6 +308,7 @@ if hasTakes == 1 or unusual then
     local calls = ask.times > 1 and math.min(ask.times, math.floor(b.whole / ask.cost)) or 1
     b.whole, b.due = b.whole - ask.ahead - ask.cost * calls, b.stamp + ask.wait
     if ask.wait == 0 then b.setAside = 0 end
+    b.changed = true
   end
 
   -- Runs count ASKs, and charges all or none. Returns where they end. A run's ASK needs its key given.
@@ -313,26 +319,23 @@ if hasTakes == 1 or unusual then
       local k, field, cap, capPart, gain, unit, when, cost, times, maxWait, ahead, strict, keepLimit, following = read(ASK, plan, at)
       local b, rule, now = target(givenKey or k, field, cap, capPart, gain, unit, when)
       valid, at = valid and b and not (strict == 1 and b.rule and now < b.stamp), following
-      local ask = asks[i] or { k = 0, rule = 0, now = 0, cost = 0, times = 0, maxWait = 0, ahead = 0, keepLimit = 0, wait = 0 }
-      ask.k, ask.rule, ask.now, ask.cost, ask.times = givenKey or k, rule, now, cost, times
+      local ask = asks[i] or { bucket = 0, rule = 0, now = 0, cost = 0, times = 0, maxWait = 0, ahead = 0, keepLimit = 0, wait = 0 }
+      ask.bucket, ask.rule, ask.now, ask.cost, ask.times = b, rule, now, cost, times
       ask.maxWait, ask.ahead, ask.keepLimit, asks[i] = maxWait, ahead, keepLimit == 1, ask
     end
     if not valid then return at end
 
     for i = 1, count do
       local ask = asks[i]
-      local k, b = ask.k, buckets[ask.k]
+      local b = ask.bucket
       ask.wait = quote(b, ask)
       granted = granted and ask.wait
       -- A mere refill need not be stored, unless callers keep their own time.
-      if ask.rule.own or storedField[k] and storedField[k] ~= b.rule.field then changed[k] = true end
+      if ask.rule.own or b.field and b.field ~= b.rule.field then b.changed = true end
     end
     for i = 1, granted and count or 0 do
       local ask = asks[i]
-      if ask.cost > 0 then
-        grant(buckets[ask.k], ask)
-        changed[ask.k] = true
-      end
+      if ask.cost > 0 then grant(ask.bucket, ask) end
     end
     return at
   end
@@ -344,14 +347,19 @@ end
 local charge, cancel, bill
 if hasAmendments == 1 then
   -- Takes an amount, but does not push the balance below floor. A negative amount is a refund.
-  function charge(b, takenUnder, whole, part, floor)
-    if whole < 0 and b.rule ~= takenUnder then
-      local repaid = math.min(b.setAside, part > 0 and -whole - 1 or -whole)
-      b.setAside, whole = b.setAside - repaid, whole + repaid
+  function charge(b, takenUnder, amount, amountPart, floor)
+    local rule, before = b.rule, b.whole
+    if amount < 0 and rule ~= takenUnder then
+      local repaid = math.min(b.setAside, amountPart > 0 and -amount - 1 or -amount)
+      b.setAside, amount = b.setAside - repaid, amount + repaid
     end
-    local aboveFloor = b.whole >= floor
-    if whole < 0 or aboveFloor then setBalance(b, b.whole - whole, b.part - part) end
-    if aboveFloor and b.whole < floor then setBalance(b, floor, 0) end
+    local whole, part = before - amount, b.part - amountPart
+    if part < 0 then whole, part = whole - 1, part + rule.unit end
+    if whole >= floor or amount < 0 then
+      setBalance(b, rule, whole, part)
+    elseif before >= floor then
+      setBalance(b, rule, floor, 0)
+    end
   end
 
   function cancel(b, takenUnder, tokens, due, prevDue, lessEarned)
@@ -399,24 +407,22 @@ while at <= #plan do
       elseif kind == CANCEL then cancel(b, rule, read('<i7i7i7i7', plan, numbers))
       elseif kind == BILL then bill(b, rule, read('<i7i7i7i7i7i7', plan, numbers))
       end
-      changed[k] = true
+      b.changed = true
     end
     at = numbers + 7 * count
   end
 end
 
-for k = 1, #KEYS do
-  if changed[k] then
-    local b, field = buckets[k], nil
-    local rule = b.rule
+for k, b in pairs(buckets) do
+  if b and b.changed then
+    local rule, whole, part, stamp, due, pause, setAside = b.rule, b.whole, b.part, b.stamp, b.due, b.pause, b.setAside
+    local field = rule and rule.field
     if rule then
-      local format = b.due == b.stamp and SHORT or LONG
-      local needed = ((rule.cap - b.whole) * rule.unit + rule.capPart - b.part) / rule.gain
-      field = rule.field
-      if b.pause > 0 or b.setAside > 0 then field, format, needed = '\2' .. rule.field:sub(2), VERSION_2, math.max(needed, b.pause) end
-      write(KEYS[k], field, needed, rule.own, format, b.whole, b.part, b.stamp, b.expiry or 0, b.due, b.pause, b.setAside)
+      local format, needed = due == stamp and SHORT or LONG, ((rule.cap - whole) * rule.unit + rule.capPart - part) / rule.gain
+      if pause > 0 or setAside > 0 then field, format, needed = '\2' .. rule.field:sub(2), VERSION_2, math.max(needed, pause) end
+      write(KEYS[k], field, needed, rule.own, format, whole, part, stamp, b.expiry or 0, due, pause, setAside)
     end
-    if storedField[k] and storedField[k] ~= field then call('HDEL', KEYS[k], storedField[k]) end
+    if b.field ~= field and b.field then call('HDEL', KEYS[k], b.field) end
   end
 end
 return table.concat(reply)

@@ -180,9 +180,13 @@ func TestWaitersThatLeaveCostLittle(t *testing.T) {
 					e.clock.Advance(500 * ms)
 					between(e, "the wait if it were killed now", must(other.Peek(ctx, "k", lim)).RetryAfter, 100*ms, 1100*ms)
 					leave(l, cancel)
+					served := 0
 					for range 1000 {
-						<-done
+						if <-done == nil {
+							served++
+						}
 					}
+					equal(e, "served in half a second", served, 5)
 					e.clock.Advance(0)
 					equal(e, "the wait once they have left", must(other.Peek(ctx, "k", lim)).RetryAfter, 100*ms)
 					cancel()

@@ -2,6 +2,7 @@ package bucket
 
 import (
 	"encoding/binary"
+	"fmt"
 	"math/big"
 	"time"
 )
@@ -13,6 +14,8 @@ type Rule struct {
 	Gain int64  // parts earned each microsecond
 	Unit int64  // parts in a token
 	Name string // the fields above as bytes: the timeline's letter, then four varints
+
+	Origin fmt.Stringer // what it was compiled from, for whoever compiled it to recognise
 }
 
 // Compile converts a valid limit.

@@ -1,5 +1,7 @@
 package bucket
 
+import "slices"
+
 // An Ask is a request for tokens from one bucket.
 type Ask struct {
 	Target
@@ -54,15 +56,16 @@ func (d Decision) Delay() (delay int64) {
 //
 // Each bucket is charged now, and as if it were alone: a wait on one holds no place on the others.
 func Take(states []State, asks []Ask, into Decision) (Decision, error) {
-	d := append(into, make(Decision, len(asks))...)
-	for i := range d {
+	d := slices.Grow(into, len(asks))[:len(asks)]
+	clear(d)
+	for i := range asks {
 		d[i].State = states[i]
 		if err := d[i].quote(&asks[i]); err != nil {
 			return nil, err
 		}
 	}
 	if d.Granted() {
-		for i := range d {
+		for i := range asks {
 			d[i].grant(&asks[i])
 		}
 	}

@@ -155,8 +155,9 @@ func (g *Guard) takeWithout(shard *remote.Shard, asks []bucket.Ask, into bucket.
 		}
 		return d, err
 	}
-	defer g.askToSettle(shard)
-	return g.takeFromShare(shard, asks, into, how)
+	d, err = g.takeFromShare(shard, asks, into, how)
+	g.askToSettle(shard)
+	return d, err
 }
 
 // Peek answers an ask without charging it. One with no rule needs Redis.

@@ -29,14 +29,13 @@ func (g *Guard) scale() int64 {
 }
 
 func (g *Guard) takeFromShare(shard *remote.Shard, asks []bucket.Ask, into bucket.Decision, how billing) (bucket.Decision, error) {
-	asks = append(make([]bucket.Ask, 0, 1), asks...)
-	entries := g.table.LockAll(asks, make([]*entry, 0, 4))
-	defer g.table.UnlockAll(entries)
+	entries, scaled := g.table.LockAll(asks, make([]*entry, 0, 1)), make([]bucket.Ask, 0, 1)
 	for i, e := range entries {
-		asks[i].Scale = g.scale()
+		scaled = append(scaled, asks[i])
+		scaled[i].Scale = g.scale()
 		openLedger(e, shard)
 	}
-	d, err := memory.Take(entries, asks, into)
+	d, err := memory.Take(entries, scaled, into)
 	for i := range d {
 		o, l := &d[i], entries[i].Extra
 		o.Fallback, l.unsettled = true, l.unsettled || how != paid
@@ -45,6 +44,7 @@ func (g *Guard) takeFromShare(shard *remote.Shard, asks []bucket.Ask, into bucke
 		}
 		entries[i].Pinned = l.owed < 0
 	}
+	g.table.UnlockAll(entries)
 	return d, err
 }
 
@@ -69,9 +69,10 @@ func (g *Guard) amendShare(shard *remote.Shard, t bucket.Target, change bucket.C
 	case bucket.Pause:
 		l.paused = true
 	case bucket.Cancel:
-		r := o.State.Rule
-		back := r.Float(r.Sub(o.State.Balance, before.At(t.Now).Balance)) / float64(t.Scale)
-		l.owed -= min(back, max(l.owed, 0))
+		if r := before.Rule; r != nil { // unless a Reset came first
+			back := r.Float(r.Sub(o.State.Balance, before.At(t.Now).Balance)) / float64(t.Scale)
+			l.owed -= min(back, max(l.owed, 0))
+		}
 	}
 	e.Pinned = l.owed < 0
 	return o, nil

@@ -52,11 +52,11 @@ func (f *Front) spend(l *lease, a *bucket.Ask, now moment, into bucket.Decision)
 	}
 	for left := g.left.Load(); f.covers(g, left, a.N, now); left = g.left.Load() {
 		if g.left.CompareAndSwap(left, left-a.N) {
-			d := append(into, bucket.Outcome{})
-			o := &d[0]
+			into = append(into, bucket.Outcome{})
+			o := &into[0]
 			o.State, o.Taken, o.Allowed, o.Leased = g.purchase.State, a.N, true, true
 			o.State.Balance.Whole += left - a.N
-			return d
+			return into
 		}
 	}
 	return nil

@@ -36,12 +36,13 @@ func (s *shield) deny(a *bucket.Ask, now moment, into bucket.Decision) bucket.De
 	if v == nil || !now.before(v.until) || v.key != a.Key || !v.denial.State.Rule.Same(a.Rule) {
 		return nil
 	}
-	d := append(into, v.denial)
-	d[0].State.Refill(a.Now)
-	if d[0].Wait = d[0].WaitFor(0, a.N); d[0].Wait == 0 {
+	into = append(into, v.denial)
+	o := &into[0]
+	o.State.Refill(a.Now)
+	if o.Wait = o.WaitFor(0, a.N); o.Wait == 0 {
 		return nil
 	}
-	return d
+	return into
 }
 
 // denied counts Redis's denial of a call that began at start, in the given epoch, and has just landed.

@@ -75,26 +75,31 @@ func Take[X any](entries []*Entry[X], asks []bucket.Ask, into bucket.Decision) (
 	return d, err
 }
 
-// TakePlain is Take for nearly all calls, and twice as fast, like the script's first loop. It takes as
-// many tokens as there are from least > 0 to most, or none, on the shared timeline. If the bucket is
-// under another rule, is paused or has anything set aside, it does nothing and is not plain.
-func (e *Entry[X]) TakePlain(r *bucket.Rule, now, least, most int64) (taken int64, left bucket.Amount, plain bool) {
-	if e.rule != r || e.rest != nil && (e.rest.pause > 0 || e.rest.setAside > 0) {
-		return 0, left, false
+// PlainRule returns the bucket's rule if TakePlain can be used on it: it is on the shared timeline,
+// is not paused, and has nothing set aside. Otherwise it returns nil.
+func (e *Entry[X]) PlainRule() *bucket.Rule {
+	if e.rule == nil || e.rule.Own || e.rest != nil && (e.rest.pause > 0 || e.rest.setAside > 0) {
+		return nil
 	}
+	return e.rule
+}
+
+// TakePlain is Take for nearly all calls, and twice as fast, like the script's first loop. It takes
+// as many tokens as there are from least > 0 to most, or none.
+func (e *Entry[X]) TakePlain(now, least, most int64) (taken int64, left bucket.Amount) {
 	if left, now = e.balance, max(now, e.stamp); now > e.stamp {
-		left = r.Refilled(left, now-e.stamp)
+		left = e.rule.Refilled(left, now-e.stamp)
 	}
 	if left.Whole < least {
 		e.denied = true
-		return 0, left, true
+		return 0, left
 	}
 	taken = min(most, left.Whole)
 	left.Whole -= taken
 	if e.balance, e.stamp = left, now; e.rest != nil {
 		e.rest.due = now
 	}
-	return taken, left, true
+	return taken, left
 }
 
 // Amend runs bucket.Amend and keeps the new state.

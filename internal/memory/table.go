@@ -55,15 +55,15 @@ func (t *Table[X]) place(key string) (*shard[X], uint32) {
 	return &t.shards[h&uint64(len(t.shards)-1)], uint32(h >> 32)
 }
 
-// tryLock returns a key's entry, locked, if that can be had at once. Otherwise it returns nil.
-func (t *Table[X]) tryLock(key string) *Entry[X] {
+// TryLock returns a key's entry, locked, if that can be had at once. Otherwise it returns nil.
+func (t *Table[X]) TryLock(key string) *Entry[X] {
 	s, hash := t.place(key)
 	// Locking before comparing the key fetches the entry's cache line once, not twice.
 	e := s.guess(hash)
 	if e == nil || !e.TryLock() {
 		return nil
 	}
-	if !e.removed && e.Key() == key {
+	if e.counted && !e.removed && e.Key() == key {
 		return e
 	}
 	e.Unlock()
@@ -72,7 +72,7 @@ func (t *Table[X]) tryLock(key string) *Entry[X] {
 
 // Lock returns a key's entry, locked. For a missing key that is a new one.
 func (t *Table[X]) Lock(key string) *Entry[X] {
-	if e := t.tryLock(key); e != nil {
+	if e := t.TryLock(key); e != nil {
 		return e
 	}
 	s, hash := t.place(key)

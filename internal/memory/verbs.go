@@ -10,15 +10,6 @@ func (t *Table[X]) Take(asks []bucket.Ask, into bucket.Decision) (bucket.Decisio
 	return d, err
 }
 
-// TakePlain runs Entry.TakePlain on a bucket of the table.
-func (t *Table[X]) TakePlain(key string, r *bucket.Rule, now, least, most int64) (taken int64, left bucket.Amount, plain bool) {
-	if e := t.tryLock(key); e != nil {
-		taken, left, plain = e.TakePlain(r, now, least, most)
-		e.Unlock()
-	}
-	return taken, left, plain
-}
-
 // Peek runs bucket.Peek on a bucket of the table.
 func (t *Table[X]) Peek(a *bucket.Ask) (bucket.Outcome, error) {
 	e := t.Lock(a.Key)

@@ -71,14 +71,15 @@ func (q *queue) addBooked(w *waiter, o *bucket.Outcome) {
 }
 
 func (q *queue) addWaiting(w *waiter, rule *bucket.Rule) {
-	ahead := q.backlog
-	q.waiting, q.backlog = append(q.waiting, w), ahead+w.n
-	if q.target.Rule = rule; !rule.Same(q.seen.State.Rule) {
-		q.newLimit = true
+	q.target.Rule, q.newLimit = rule, q.newLimit || !rule.Same(q.seen.State.Rule)
+	wait := q.estimate(q.backlog, w.n)
+	if q.backlog += w.n; !q.newLimit { // or else the next step judges it, under the new limit
+		q.refuseIfLate(w, wait)
 	}
-	if !q.newLimit { // or else the next step judges it, under the new limit
-		q.refuseIfLate(w, q.estimate(ahead, w.n))
+	if len(q.waiting) > 2*q.live && !q.stepping {
+		q.waiting = slices.DeleteFunc(q.waiting, isGone)
 	}
+	q.waiting = append(q.waiting, w)
 }
 
 // estimate returns the wait for n tokens after so many more have been booked. Other instances can make it longer.

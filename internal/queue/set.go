@@ -28,7 +28,7 @@ type Buckets interface {
 type Set struct {
 	buckets Buckets
 	clock   clock.Clock
-	waiters atomic.Int64
+	waiters atomic.Int64 // changed under mu, which calls skip while it is 0
 
 	mu     sync.Mutex // guards the queues too, and is never held across a round trip
 	queues map[string]*queue
@@ -42,7 +42,11 @@ func New(b Buckets, c clock.Clock) *Set {
 }
 
 // Waiters returns the number of calls that are blocked.
-func (s *Set) Waiters() int { return int(s.waiters.Load()) }
+func (s *Set) Waiters() int {
+	s.mu.Lock() // so that whoever sees a waiter counted finds its timer set
+	defer s.mu.Unlock()
+	return int(s.waiters.Load())
+}
 
 // Wait takes n tokens and blocks until they are due. As soon as it is clear that they cannot be
 // had before the context's deadline, it returns an outcome that is not Allowed.
@@ -85,13 +89,13 @@ func (s *Set) join(t bucket.Target, n int64, deadline time.Time, tried *bucket.O
 	}
 	w := &waiter{queue: q, n: n, deadline: deadline, arrived: s.clock.Now(), done: make(chan struct{})}
 	q.live++
+	s.waiters.Add(1)
 	if tried != nil && tried.Allowed {
 		q.addBooked(w, tried)
 	} else {
 		q.addWaiting(w, t.Rule)
 	}
 	q.schedule(q.nextStep())
-	s.waiters.Add(1) // last, so that whoever sees the count finds the timer set
 	return w
 }
 
