@@ -3,6 +3,7 @@ package tokenbucket_test
 // The flood shield and leases.
 
 import (
+	"math/rand/v2"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -105,6 +106,30 @@ func TestLeaseEndsWithWhatItWasBoughtUnder(t *testing.T) {
 	})
 }
 
+func TestLeasesStarveNoInstanceUnderOverload(t *testing.T) {
+	on(t, []backend{onRedis}, func(e *env) {
+		lim := limit(400, 1000, sec)
+		var ls []*tb.Limiter
+		for range 4 {
+			ls = append(ls, e.instance(tb.WithLease(term), tb.WithFleetSize(4)))
+		}
+		var uses []use
+		var got [4]int
+		for range 4000 { // each asks for twice the whole rate
+			for _, i := range rand.New(rand.NewPCG(uint64(len(uses)), 1)).Perm(4) {
+				n := admitted(1, "k", lim, ls[i])
+				got[i], uses = got[i]+n, append(uses, use{e.clock.Elapsed(), float64(n)})
+			}
+			e.clock.Advance(500 * us)
+		}
+		for i, l := range ls {
+			between(e, "admitted by one of four, of 2,400", got[i], 480, 720)
+			between(e, "of those, from leases", int(l.Stats().Allowed[tb.SourceLease]), 1, got[i])
+		}
+		between(e, "worst excess", excess(uses, lim), -lim.Capacity, lim.Rate*term.Seconds())
+	})
+}
+
 func TestLeasesUnderSkewedLoad(t *testing.T) {
 	on(t, everyRedis, func(e *env) {
 		var killed atomic.Bool
@@ -130,8 +155,10 @@ func TestLeasesUnderSkewedLoad(t *testing.T) {
 		for tick := range 50 {
 			call(heavy, 37)
 			equal(e, "admitted by the light instance", call(light, 1), 1)
-			cold := must(heavy.Allow(ctx, "cold", tb.PerDay(100)))
-			equal(e, "a cold key", [2]int64{int64(cold.Source), cold.Remaining}, [2]int64{int64(tb.SourceRedis), int64(99 - tick)})
+			if tick%5 == 0 { // once a term
+				cold := must(heavy.Allow(ctx, "cold", tb.PerDay(100)))
+				equal(e, "a cold key", [2]int64{int64(cold.Source), cold.Remaining}, [2]int64{int64(tb.SourceRedis), int64(99 - tick/5)})
+			}
 			e.clock.Advance(20 * ms)
 		}
 		between(e, "admitted from leases", int(heavy.Stats().Allowed[tb.SourceLease]), 500, 1900)

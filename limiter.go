@@ -57,7 +57,7 @@ func New(client redis.UniversalClient, opts ...Option) (*Limiter, error) {
 	}
 	l := newLimiter(c)
 	l.redis = hot.New(fallback.New(fallback.Config{
-		Config:     remote.Config{Client: client, Script: script, Prefix: c.prefix, Timeout: c.timeout, Clock: c.clocks.Buckets},
+		Config:     remote.Config{Client: client, Script: script, Prefix: c.prefix, HashTags: c.hashTags, Timeout: c.timeout, Clock: c.clocks.Buckets},
 		Background: c.clocks.Background, Logger: c.logger, MaxKeys: c.maxKeys, FleetSize: c.fleetSize,
 		Divide: c.fallback == FallbackShare, AdmitAll: c.fallback == FailOpen, RefuseAll: c.fallback == FailClosed,
 	}), c.clocks.Buckets, c.lease)

@@ -196,7 +196,7 @@ func TestBadOptions(t *testing.T) {
 	for field, opt := range map[string]tb.Option{
 		"option": nil, "prefix": tb.WithPrefix(""), "clock": tb.WithClock(nil), "timeout": tb.WithTimeout(0),
 		"max keys": tb.WithMaxKeys(0), "fallback": tb.WithFallback(9), "fleet size": tb.WithFleetSize(0),
-		"logger": tb.WithLogger(nil), "lease": tb.WithLease(-1), "observer": tb.WithObserver(nil),
+		"logger": tb.WithLogger(nil), "lease": tb.WithLease(-1), "observer": tb.WithObserver(nil), "hash tags": tb.WithHashTags(-1),
 	} {
 		if _, err := tb.NewLocal(opt); !errors.Is(err, tb.ErrInvalid) || !strings.Contains(err.Error(), field) {
 			t.Errorf("bad %s: %v", field, err)

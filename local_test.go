@@ -27,6 +27,17 @@ func TestLocalCallsDoNotAllocate(t *testing.T) {
 	}
 }
 
+func TestEveryKeyCanHaveItsOwnLimit(t *testing.T) {
+	l := open(t, onLocal).instance()
+	for round := range int64(2) {
+		for i := range int64(140_000) { // more than are kept compiled
+			if r := must(l.Allow(ctx, fmt.Sprint(i), limit(float64(i+2), 1, sec))); r.Remaining != i+1-round {
+				t.Fatalf("key %d: %+v", i, r)
+			}
+		}
+	}
+}
+
 func TestFullBucketsAreDropped(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		l := open(t, onLocal).plain(tb.WithMaxKeys(6000))

@@ -17,6 +17,7 @@ type Option func(*config) error
 
 type config struct {
 	prefix    string
+	hashTags  int
 	timeout   time.Duration
 	maxKeys   int
 	fallback  Fallback
@@ -60,6 +61,15 @@ func configure(opts []Option) (config, error) {
 func WithPrefix(prefix string) Option {
 	return option(prefix != "" && len(prefix) <= bucket.MaxKeyLen, "prefix must be 1 to 4096 bytes",
 		func(c *config) { c.prefix = prefix })
+}
+
+// WithHashTags spreads keys that have no hash tag over n of them, so that on Cluster, where a
+// script call may use only one slot, unrelated keys can share one. The number of masters is
+// fastest, and a multiple of it leaves room to add more. The default, 0, gives keys no tag.
+//
+// It changes what keys are called in Redis. Every instance must use the same n, and with another n buckets start full.
+func WithHashTags(n int) Option {
+	return option(n >= 0 && n <= remote.MaxHashTags, "hash tags must number 0 to 1024", func(c *config) { c.hashTags = n })
 }
 
 // WithClock puts every call on the caller's timeline, with now as its clock. Readings are from

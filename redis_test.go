@@ -280,6 +280,54 @@ func TestWrappedClient(t *testing.T) {
 	})
 }
 
+// scriptsFor returns how many script calls carry 300 calls on different keys that are made at once.
+func scriptsFor(e *env, opts ...tb.Option) int {
+	var scripts atomic.Int64
+	gate := make(chan struct{})
+	l := e.on(e.hooked(func(cmds []redis.Cmder, next func() error) error {
+		scripts.Add(int64(len(cmds)))
+		<-gate
+		return next()
+	}), append(opts, tb.WithClock(e.clock.Elapsed))...)
+	var begun atomic.Int64
+	go func() {
+		eventually(e, "all have begun", func() bool { return begun.Load() == 300 })
+		close(gate)
+	}()
+	together(300, func(i int) {
+		begun.Add(1)
+		must(l.AllowN(ctx, fmt.Sprint(i), tb.PerSecond(1000), int64(i)))
+	})
+	other := e.instance(opts...)
+	for i := range 300 { // one at a time, so each goes to its own server
+		equal(e, "tokens", tokens(other, fmt.Sprint(i), tb.PerSecond(1000)), float64(1000-i))
+	}
+	return int(scripts.Load())
+}
+
+func TestRingKeysShareScriptCalls(t *testing.T) {
+	between(t, "script calls", scriptsFor(open(t, onRing)), 2, 60)
+}
+
+func TestHashTags(t *testing.T) {
+	e := open(t, onCluster)
+	between(t, "script calls", scriptsFor(e, tb.WithHashTags(6)), 6, 100)
+	for _, master := range sharedCluster(t).Nodes {
+		between(t, "keys on a master", len(must(master.Admin.Keys(ctx, e.prefix+"*").Result())), 70, 130)
+	}
+
+	// A key that looks like another's name in Redis is still a key of its own.
+	l, lim := e.instance(tb.WithHashTags(6)), tb.PerSecond(1000)
+	for _, name := range must(sharedCluster(t).Nodes[0].Admin.Keys(ctx, e.prefix+"{*").Result()) {
+		for _, key := range []string{name[len(e.prefix):], "=" + name[len(e.prefix):]} {
+			equal(t, "left of "+key, must(l.Allow(ctx, key, lim)).Remaining, 999)
+		}
+	}
+	before := l.Stats().BatchSize.Count
+	must(l.AllowAll(ctx, tb.Request{Key: "{t}a", Limit: lim, N: 1}, tb.Request{Key: "b{t}", Limit: lim, N: 2000}))
+	equal(t, "round trips to deny keys with a tag of their own", l.Stats().BatchSize.Count-before, 1)
+}
+
 // Hosted services put one address in front of many shards.
 func TestPlainClientOnShardedService(t *testing.T) {
 	node := startRedis(t, "cluster-enabled yes")

@@ -12,8 +12,7 @@ import (
 	"github.com/tokenbucket/tokenbucket/internal/bucket"
 )
 
-// The cache of rules is never more than half full. It starts afresh at that point, with twice the
-// slots until it has the most.
+// The cache of rules doubles when it is half full. With the most slots it starts afresh instead.
 const fewestSlots, mostSlots = 1 << 8, 1 << 18
 
 // A ruleCache compiles each limit that is in use once. It is safe for concurrent use, and reading
@@ -51,8 +50,7 @@ func (c *ruleCache) add(e *compiled) *bucket.Rule {
 	defer c.mu.Unlock()
 	slots := c.slots.Load()
 	if slots == nil || 2*c.used >= len(*slots) {
-		slots, c.used = new(make(ruleSlots, min(max(4*c.used, fewestSlots), mostSlots))), 0
-		c.slots.Store(slots)
+		slots = c.grow(slots)
 	}
 	slot, found := slots.find(e.limit, e.rule.Own)
 	if found != nil {
@@ -61,6 +59,21 @@ func (c *ruleCache) add(e *compiled) *bucket.Rule {
 	c.used++
 	slot.Store(e)
 	return &e.rule
+}
+
+func (c *ruleCache) grow(old *ruleSlots) *ruleSlots {
+	slots := make(ruleSlots, min(max(4*c.used, fewestSlots), mostSlots))
+	if old == nil || len(*old) == mostSlots {
+		old, c.used = new(ruleSlots), 0
+	}
+	for i := range *old {
+		if e := (*old)[i].Load(); e != nil {
+			slot, _ := slots.find(e.limit, e.rule.Own)
+			slot.Store(e)
+		}
+	}
+	c.slots.Store(&slots)
+	return &slots
 }
 
 // find returns a limit's slot, and what is in it.

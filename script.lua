@@ -48,26 +48,18 @@ local time = seconds * 1000000 + clock[2]
 local sharedNow, runs, hasTakes, hasAmendments, at = read(HEADER, plan, 1)
 if sharedNow > time or sharedNow < time - TOLERANCE then sharedNow = time end
 
--- Writes a bucket that is needed for so many microseconds. The key lives for a margin beyond
--- that, so most writes can leave its expiry alone. Real time says nothing about a caller's own
--- timeline, so there the margin is a day.
-local lastTTL, lastTTLText
-local function write(key, field, needed, own, format, whole, part, stamp, expiry, due, pause, setAside)
-  local ttl
-  if own or seconds + needed / 1e6 + 1.1 > expiry then
-    ttl = needed < 5e15 and needed * 1.25 / 1e6 + (own and 86402 or 3) or 6.25e9
-    ttl = ttl - ttl % 1
-    expiry = seconds + ttl
-    if ttl ~= lastTTL then lastTTL, lastTTLText = ttl, string.format('%d', ttl) end
-  end
-  call('HSET', key, field, pack(format, whole, part, stamp, expiry, due, pause, setAside))
-  if ttl then call('EXPIRE', key, lastTTLText) end
+-- Returns the seconds that a key should live, if its bucket is needed for so many. The margin lets
+-- most writes leave the expiry alone, and is wider for a key that has come back. Real time says
+-- nothing about a caller's own timeline, so there it is a day.
+local function lifetime(needed, own, isNew)
+  local ttl = needed < 5e9 and needed * 1.25 + (own and 86402 or 3) or 6.25e9
+  return ttl < 60 and not isNew and 60 or ttl - ttl % 1
 end
 
 ----------------------------------------------------------------------------------------------------
 -- Plain takes, which are nearly all calls. Whatever is unusual about a key leaves it for take(), below.
 
-local reply = { pack('<i7', time) }
+local reply = { pack('<i7', time), '' } -- with room for the first key
 local unusual -- for each such key, where its ASK is in the plan
 local missing -- whether the last key was, in which case the next is likely to be
 local first = 1
@@ -102,7 +94,10 @@ for _ = 1, runs do
     reply[k + 1] = value
     if whole and whole >= cost then
       whole = whole >= cost * times and whole - cost * times or whole % cost
-      write(key, field, ((cap - whole) * unit + capPart - part) / gain, own, SHORT, whole, part, stamp, expiry)
+      local needed = ((cap - whole) * unit + capPart - part) / gain / 1e6
+      local ttl = (own or seconds + needed + 1.1 > expiry) and lifetime(needed, own, missing)
+      call('HSET', key, field, pack(SHORT, whole, part, stamp, ttl and seconds + ttl or expiry))
+      if ttl then call('EXPIRE', key, string.format('%d', ttl)) end
     elseif not whole or own or maxWait > 0 then -- any other denial changes nothing
       unusual = unusual or {}
       unusual[k] = at
@@ -420,7 +415,9 @@ for k, b in pairs(buckets) do
     if rule then
       local format, needed = due == stamp and SHORT or LONG, ((rule.cap - whole) * rule.unit + rule.capPart - part) / rule.gain
       if pause > 0 or setAside > 0 then field, format, needed = '\2' .. rule.field:sub(2), VERSION_2, math.max(needed, pause) end
-      write(KEYS[k], field, needed, rule.own, format, whole, part, stamp, b.expiry or 0, due, pause, setAside)
+      local ttl = (rule.own or seconds + needed / 1e6 + 1.1 > (b.expiry or 0)) and lifetime(needed / 1e6, rule.own, not b.field)
+      call('HSET', KEYS[k], field, pack(format, whole, part, stamp, ttl and seconds + ttl or b.expiry, due, pause, setAside))
+      if ttl then call('EXPIRE', KEYS[k], string.format('%d', ttl)) end
     end
     if b.field ~= field and b.field then call('HDEL', KEYS[k], b.field) end
   end

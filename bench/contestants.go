@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"strings"
 	"sync"
 	"time"
 
@@ -39,6 +40,11 @@ type contestant struct {
 
 func nothing() {}
 
+// isBucket reports whether a contestant is a token bucket, rather than a count in fixed windows.
+func (c contestant) isBucket() bool {
+	return !strings.HasPrefix(c.name, "ulule") && !strings.HasPrefix(c.name, "sethvargo") && !strings.HasPrefix(c.name, "go-chi")
+}
+
 func ours(name string, opts ...tokenbucket.Option) contestant {
 	return contestant{name, func(client redis.UniversalClient, q quota) (decide, func()) {
 		return allowOn(must(tokenbucket.New(client, opts...)), q, tokenbucket.SourceFallback)
@@ -59,7 +65,17 @@ func allowOn(l *tokenbucket.Limiter, q quota, unwanted tokenbucket.Source) (deci
 
 var (
 	shared = ours("tokenbucket")
-	leased = ours("tokenbucket, WithLease(100ms)", tokenbucket.WithLease(100*time.Millisecond))
+	leased = ours("tokenbucket, WithLease(1s)", tokenbucket.WithLease(time.Second))
+	tagged = ours("tokenbucket, WithHashTags(3)", tokenbucket.WithHashTags(3))
+
+	// Each key has a limit of its own.
+	manyLimits = contestant{"tokenbucket, a limit for each key", func(client redis.UniversalClient, q quota) (decide, func()) {
+		l, limit := must(tokenbucket.New(client, tokenbucket.WithFallback(tokenbucket.FailClosed))), q.limit()
+		return func(ctx context.Context, key string) (bool, error) {
+			r, err := l.Allow(ctx, key, limit.WithCapacity(limit.Capacity+float64(keyNumber(key))))
+			return r.Allowed, err
+		}, func() { check(l.Close()) }
+	}}
 
 	local = contestant{"tokenbucket NewLocal", func(_ redis.UniversalClient, q quota) (decide, func()) {
 		return allowOn(must(tokenbucket.NewLocal()), q, tokenbucket.SourceFallback)
@@ -110,6 +126,23 @@ func thrice(c contestant) contestant {
 			}
 			return ok, err
 		}, closeIt
+	}}
+}
+
+// handedOver makes each of a contestant's calls on a worker, so that its caller could leave a hung server. It is for one caller.
+func handedOver(c contestant) contestant {
+	return contestant{c.name + " on another goroutine", func(client redis.UniversalClient, q quota) (decide, func()) {
+		one, _ := c.open(client, q)
+		keys, answers := make(chan string), make(chan bool, 1)
+		go func() {
+			for key := range keys {
+				answers <- must(one(context.Background(), key))
+			}
+		}()
+		return func(_ context.Context, key string) (bool, error) {
+			keys <- key
+			return <-answers, nil
+		}, func() { close(keys) }
 	}}
 }
 

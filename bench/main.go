@@ -17,10 +17,10 @@ import (
 )
 
 func main() {
-	only := flag.String("only", "", "run only the work whose name matches this `regexp`; the last is Memory")
+	only := flag.String("only", "", "run only the work whose name matches this `regexp`; the last are Open loop, Script time and Memory")
 	who := flag.String("who", "", "run only tokenbucket and the peers whose name matches this `regexp`")
-	rounds := flag.Int("rounds", 9, "runs of each contestant")
-	length := flag.Duration("time", 700*time.Millisecond, "length of a run")
+	rounds := flag.Int("rounds", 5, "runs of each contestant")
+	length := flag.Duration("time", 300*time.Millisecond, "length of a run")
 	chart := flag.String("chart", "", "draw the ratios in this SVG `file`")
 	profile := flag.String("cpuprofile", "", "write a CPU profile to this `file`")
 	soak := flag.Duration("soak", 0, "instead, use ever-new keys for this long and print the memory")
@@ -45,17 +45,25 @@ func main() {
 	}
 
 	printf(out, "%s, %d cores, Redis %s, medians of %d runs of %v\n\n", runtime.Version(), runtime.NumCPU(), infoText(r.single, "redis_version"), *rounds, *length)
+	peers := func(all []contestant) []contestant {
+		return versus(all[0], slices.DeleteFunc(slices.Clone(all[1:]), func(c contestant) bool { return c.name != shared.name && !peer.MatchString(c.name) }))
+	}
+	*rounds = max(*rounds, 1)
 	var results []result
 	for _, s := range scenarios() {
-		if wanted.MatchString(s.name) {
-			peers := slices.DeleteFunc(slices.Clone(s.contestants[1:]), func(c contestant) bool { return !peer.MatchString(c.name) })
-			s.contestants = versus(s.contestants[0], peers)
-			results = append(results, r.run(s, max(*rounds, 1), *length))
+		if s.contestants = peers(s.contestants); wanted.MatchString(s.name) {
+			w := s.workload()
+			results = append(results, interleave(s, *rounds, func(c contestant) sample { return r.measure(s, w, c, *length) }))
 			results[len(results)-1].printDetail(out)
 		}
 	}
-	results = slices.DeleteFunc(results, func(r result) bool { return len(r.medians) < 2 })
 	printSummary(out, results)
+	if wanted.MatchString("Open loop") {
+		r.openLoop(out, peers, *rounds, *length)
+	}
+	if wanted.MatchString("Script time") {
+		r.scriptTime(out, *rounds, *length)
+	}
 	if wanted.MatchString("Memory") {
 		r.memoryPerKey(out)
 	}

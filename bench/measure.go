@@ -29,8 +29,8 @@ type tally struct {
 	latencies                 []time.Duration
 }
 
-// drive calls decide from many goroutines for a time. It times one call in stride.
-func drive(d decide, callers int, order []string, length time.Duration, stride int) (total tally, took time.Duration) {
+// drive calls a fleet from many goroutines for a time. It times one call in stride.
+func drive(fleet []decide, callers int, order []string, length time.Duration, stride int) (total tally, took time.Duration) {
 	var stop atomic.Bool
 	var mu sync.Mutex
 	var wg sync.WaitGroup
@@ -40,6 +40,7 @@ func drive(d decide, callers int, order []string, length time.Duration, stride i
 			ctx, cancel := context.WithCancel(context.Background()) // as a server's requests have
 			defer cancel()
 			var t tally
+			d := fleet[c%len(fleet)]
 			for i, untimed := len(order)*c/callers, c%stride; !stop.Load(); i++ {
 				if i == len(order) {
 					i = 0
@@ -92,25 +93,22 @@ func useEach(d decide, keys []string) {
 
 // measure runs one contestant on an empty Redis, after a warm-up that opens its connections.
 func (r *rig) measure(s scenario, w workload, c contestant, length time.Duration) sample {
-	nodes := r.nodes(s.site)
-	client := r.client(s.site, s.callers)
-	defer func() { _ = client.Close() }() // one contestant closes it itself
-	flush(nodes)
-	q, opened := s.quota(), time.Now()
-	d, closeIt := c.open(client, q)
-	defer closeIt()
+	nodes, q, opened := r.nodes(s.site), s.quota(), time.Now()
+	fleet, closeAll := r.open(c, s.site, s.shape, q)
+	defer closeAll()
 	if s.warm {
-		useEach(d, w.keys)
+		useEach(fleet[0], w.keys)
 	}
-	warmUp, _ := drive(d, s.callers, w.order[:min(len(w.order), 10_000)], length/10, 16)
+	warmOrder := w.order[:min(len(w.order), 100_000)]
+	if c.name == leased.name { // long enough for leases to end and be renewed
+		length, warmOrder = 6*length, w.order
+	}
+	warmUp, _ := drive(fleet, s.callers(), warmOrder, length/2, 16)
 	runtime.GC()
 
-	stride := 1
-	if !s.byLatency {
-		stride = 1 + warmUp.decided/5000
-	}
+	stride := 1 + warmUp.decided/25_000
 	cpu, allocs := redisCPU(nodes), mallocs()
-	t, took := drive(d, s.callers, w.order, length, stride)
+	t, took := drive(fleet, s.callers(), w.order, length, stride)
 	cpu, allocs = redisCPU(nodes)-cpu, mallocs()-allocs
 
 	wrong := t.admitted != t.decided
@@ -118,10 +116,14 @@ func (r *rig) measure(s scenario, w workload, c contestant, length time.Duration
 		n := warmUp.admitted + t.admitted
 		wrong = n < q.burst || n > q.burst+int(time.Since(opened)/q.every)
 	}
-	slices.Sort(t.latencies)
-	quantile := func(q float64) float64 { return t.latencies[int(q*float64(len(t.latencies)))].Seconds() * 1e6 }
 	n := float64(max(t.decided, 1))
-	return sample{n / took.Seconds(), quantile(0.5), quantile(0.99), cpu * 1e6 / n, allocs / n, float64(t.failed) / (n + float64(t.failed)), wrong}
+	return sample{n / took.Seconds(), quantile(t.latencies, 0.5), quantile(t.latencies, 0.99), cpu * 1e6 / n, allocs / n, float64(t.failed) / (n + float64(t.failed)), wrong}
+}
+
+// quantile returns microseconds. It sorts the latencies.
+func quantile(latencies []time.Duration, q float64) float64 {
+	slices.Sort(latencies)
+	return latencies[int(q*float64(len(latencies)))].Seconds() * 1e6
 }
 
 func redisCPU(nodes []*servers.Redis) float64 {
@@ -155,17 +157,16 @@ func median(runs []sample) sample {
 	}
 }
 
-// run interleaves the contestants, starting each round with another.
-func (r *rig) run(s scenario, rounds int, length time.Duration) result {
-	w, runs := s.workload(), make([][]sample, len(s.contestants))
+// interleave measures each contestant once a round, starting each round with another.
+func interleave(s scenario, rounds int, measure func(contestant) sample) result {
+	res := result{scenario: s, runs: make([][]sample, len(s.contestants))}
 	for round := range rounds {
 		for i := range s.contestants {
 			i = (i + round) % len(s.contestants)
-			runs[i] = append(runs[i], r.measure(s, w, s.contestants[i], length))
+			res.runs[i] = append(res.runs[i], measure(s.contestants[i]))
 		}
 	}
-	res := result{scenario: s, runs: runs}
-	for _, samples := range runs {
+	for _, samples := range res.runs {
 		res.medians = append(res.medians, median(samples))
 	}
 	return res

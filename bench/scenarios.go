@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 )
@@ -15,18 +16,32 @@ const (
 	loopback site = iota
 	distant       // behind a round trip of 1 ms
 	cluster
+	ring
+)
+
+// A shape is a fleet: so many instances, each with its own client and so many callers.
+type shape struct{ instances, each int }
+
+func (s shape) callers() int { return s.instances * s.each }
+
+func (s shape) String() string { return fmt.Sprintf("%d x %d", s.instances, s.each) }
+
+var (
+	alone       = shape{1, 1}
+	oneInstance = shape{1, 256}
+	typical     = shape{32, 16}
+	shapes      = []shape{{64, 4}, typical, {8, 32}, oneInstance}
 )
 
 // A scenario is one kind of work. Its first contestant is ours, and is compared with the best of the rest.
 type scenario struct {
-	name        string
-	site        site
-	callers     int
+	name string
+	site site
+	shape
 	keys        int
 	zipf        bool
 	drained     bool
 	warm        bool    // every key is used once beforehand
-	byLatency   bool    // compare p50 and p99 rather than decisions a second
 	target      float64 // for the ratio of ours to the best; 0 for none
 	contestants []contestant
 }
@@ -43,40 +58,51 @@ func versus(c contestant, peers ...[]contestant) []contestant {
 	return append([]contestant{c}, slices.Concat(peers...)...)
 }
 
-func scenarios() []scenario {
-	peers := slices.Concat([]contestant{redisRate, ululeLimiter, throttledRedis}, pipelined(redisRate), pipelined(ululeLimiter))
-	inProcess := []contestant{sethvargo, throttledMemory, timeRateMap}
-	list := []scenario{
-		{name: "10,000 keys, uniform", callers: 256, keys: 10_000, target: 2, contestants: versus(shared, peers)},
-		{name: "A million keys, mostly new", callers: 256, keys: 1_000_000, target: 2, contestants: versus(shared, peers)},
-		{name: "10,000 keys, Zipf 1.1", callers: 256, keys: 10_000, zipf: true, target: 3, contestants: versus(shared, peers)},
-		{name: "One key", callers: 256, keys: 1, target: 10, contestants: versus(shared, peers)},
-		{name: "One drained key, flooded", callers: 256, keys: 1, drained: true, target: 30, contestants: versus(shared, peers)},
-		{name: "One key, leased", callers: 256, keys: 1, target: 30, contestants: versus(leased, peers)},
-		{name: "Cluster, 10,000 keys", site: cluster, callers: 256, keys: 10_000, target: 1.5, contestants: versus(shared, pipelined(redisRate))},
-		{name: "Three limits at once", callers: 256, keys: 10_000, target: 2, contestants: []contestant{allowAll, thrice(redisRate)}},
+// The peers that can come first on a busy Redis. throttled and plain ulule/limiter are in the last scenario for scale.
+var redisPeers = slices.Concat([]contestant{redisRate}, pipelined(redisRate), pipelined(ululeLimiter))
+
+func scenarios() (list []scenario) {
+	const keys = 10_000
+	inProcess, ours := []contestant{sethvargo, throttledMemory, timeRateMap}, versus(shared, redisPeers)
+	for _, s := range shapes {
+		list = append(list, scenario{name: "Uniform, " + s.String(), shape: s, keys: keys, target: 2, contestants: ours})
 	}
-	for _, where := range []site{loopback, distant} {
-		for _, n := range []int{1, 8, 64} {
-			list = append(list, scenario{
-				name: fmt.Sprintf("%d calling, %s", n, [...]string{"loopback", "1 ms away"}[where]), site: where,
-				callers: n, keys: 10_000, byLatency: true, target: 1.1, contestants: []contestant{shared, redisRate},
-			})
-		}
+	for _, s := range shapes {
+		list = append(list, scenario{name: "Uniform, 1 ms away, " + s.String(), site: distant, shape: s, keys: keys, target: 2, contestants: ours})
 	}
+	for _, s := range shapes {
+		list = append(list, scenario{name: "Zipf, " + s.String(), shape: s, keys: keys, zipf: true, target: 2, contestants: ours})
+	}
+	list[len(list)-1].target = 3
+	for _, s := range shapes[:3] {
+		list = append(list, scenario{name: "Zipf, leased, " + s.String(), shape: s, keys: keys, zipf: true, target: 5, contestants: versus(leased, redisPeers)})
+	}
+	sharded := shape{8, 32}
 	return append(list,
-		scenario{name: "One bucket, 1 calling", callers: 1, keys: 1, target: 2, contestants: []contestant{oneBucket, timeRate}},
-		scenario{name: "One bucket", callers: 256, keys: 1, target: 2, contestants: []contestant{oneBucket, timeRate}},
-		scenario{name: "Local, 10,000 keys", callers: 256, keys: 10_000, warm: true, target: 1.5, contestants: versus(local, inProcess)},
-		scenario{name: "Local, a million keys", callers: 256, keys: 1_000_000, warm: true, target: 1.5, contestants: versus(local, inProcess)},
-		scenario{name: "Fallback against local", callers: 256, keys: 10_000, warm: true, target: 0.5, contestants: []contestant{inFallback, local}},
-		scenario{name: "HTTP middleware, local", callers: 256, keys: 10_000, warm: true, target: 2, contestants: []contestant{middleware, httpRate}},
-		scenario{name: "Scaling: 100,000 keys", callers: 256, keys: 100_000, warm: true, contestants: versus(shared, pipelined(ululeLimiter))},
-		scenario{name: "Scaling: 2,560 calling", callers: 2560, keys: 10_000, contestants: versus(shared, pipelined(ululeLimiter))},
+		scenario{name: "Ring, 8 x 32", site: ring, shape: sharded, keys: keys, target: 2, contestants: []contestant{shared, redisRate, ululeLimiter}}, // it has no AutoPipeline
+		scenario{name: "Cluster, 8 x 32", site: cluster, shape: sharded, keys: keys, target: 1.5, contestants: ours},
+		scenario{name: "Cluster with hash tags, 8 x 32", site: cluster, shape: sharded, keys: keys, target: 1.5, contestants: versus(tagged, redisPeers)},
+		scenario{name: "A million keys, mostly new, 32 x 16", shape: typical, keys: 1_000_000, target: 1.5, contestants: ours},
+		scenario{name: "One key, 32 x 16", shape: typical, keys: 1, contestants: ours},
+		scenario{name: "One drained key, flooded, 32 x 16", shape: typical, keys: 1, drained: true, contestants: ours},
+		scenario{name: "Three limits at once, 32 x 16", shape: typical, keys: keys, target: 2, contestants: []contestant{allowAll, thrice(redisRate)}},
+		scenario{name: "100,000 limits against one", shape: oneInstance, keys: 100_000, warm: true, target: 0.8, contestants: []contestant{manyLimits, shared}},
+		scenario{name: "A lone caller", shape: alone, keys: 1000, target: 1, contestants: []contestant{shared, redisRate, handedOver(redisRate)}},
+		scenario{name: "A lone caller, 1 ms away", site: distant, shape: alone, keys: keys, target: 1, contestants: []contestant{shared, redisRate}},
+		scenario{name: "8 callers, 1 ms away", site: distant, shape: shape{1, 8}, keys: keys, contestants: []contestant{shared, redisRate}},
+		scenario{name: "One bucket, 1 calling", shape: alone, keys: 1, target: 2, contestants: []contestant{oneBucket, timeRate}},
+		scenario{name: "One bucket", shape: oneInstance, keys: 1, target: 2, contestants: []contestant{oneBucket, timeRate}},
+		scenario{name: "Local, 10,000 keys", shape: oneInstance, keys: keys, warm: true, target: 1.5, contestants: versus(local, inProcess)},
+		scenario{name: "Local, a million keys", shape: oneInstance, keys: 1_000_000, warm: true, target: 1.5, contestants: versus(local, inProcess)},
+		scenario{name: "Fallback against local", shape: oneInstance, keys: keys, warm: true, target: 0.5, contestants: []contestant{inFallback, local}},
+		scenario{name: "HTTP middleware, local", shape: oneInstance, keys: keys, warm: true, target: 2, contestants: []contestant{middleware, httpRate}},
+		scenario{name: "Peers without pipelining, 32 x 16", shape: typical, keys: keys, contestants: []contestant{shared, redisRate, ululeLimiter, throttledRedis}},
 	)
 }
 
 func keyName(i int) string { return fmt.Sprintf("user:%07d", i) }
+
+func keyNumber(key string) int { return must(strconv.Atoi(strings.TrimPrefix(key, "user:"))) }
 
 // A workload is the keys, and the order in which callers use them.
 type workload struct {

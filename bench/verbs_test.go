@@ -31,24 +31,39 @@ var (
 	keys   = scenario{keys: 10_000}.workload().keys
 )
 
-// onBoth runs a benchmark on a local limiter and on a real Redis.
-func onBoth(b *testing.B, run func(*testing.B, *tokenbucket.Limiter)) {
+// onEach runs a benchmark on a local limiter, on one that uses a real Redis, and on a fleet of 32.
+func onEach(b *testing.B, run func(*testing.B, []*tokenbucket.Limiter)) {
 	servers.Require(b, servers.Binary())
 	r := newRig()
 	defer r.close()
-	for name, l := range []*tokenbucket.Limiter{must(tokenbucket.NewLocal()), must(tokenbucket.New(r.client(loopback, 0), tokenbucket.WithFallback(tokenbucket.FailClosed)))} {
-		b.Run([]string{"local", "redis"}[name], func(b *testing.B) { run(b, l) })
-		check(l.Close())
+	for i, name := range []string{"local", "redis", "fleet"} {
+		b.Run(name, func(b *testing.B) {
+			var fleet []*tokenbucket.Limiter
+			for range []int{0, 1, 32}[i] {
+				client := r.client(loopback, 0)
+				b.Cleanup(func() { check(client.Close()) })
+				fleet = append(fleet, must(tokenbucket.New(client, tokenbucket.WithFallback(tokenbucket.FailClosed))))
+			}
+			if fleet == nil {
+				fleet = append(fleet, must(tokenbucket.NewLocal()))
+			}
+			for _, l := range fleet {
+				defer l.Close()
+			}
+			run(b, fleet)
+		})
 	}
 }
 
-// crowd times call from 256 goroutines, over 10,000 keys.
-func crowd(b *testing.B, call func(i int)) {
+// crowd times calls from 256 goroutines, over 10,000 keys. Each goroutine keeps to one instance.
+func crowd(b *testing.B, fleet []*tokenbucket.Limiter, on func(*tokenbucket.Limiter) func(i int)) {
 	var callers atomic.Int64
 	b.ReportAllocs()
 	b.SetParallelism(max(256/runtime.GOMAXPROCS(0), 1))
 	b.RunParallel(func(pb *testing.PB) {
-		for i := int(callers.Add(1)) * 39; pb.Next(); i += 7919 {
+		caller := int(callers.Add(1))
+		call := on(fleet[caller%len(fleet)])
+		for i := caller * 39; pb.Next(); i += 7919 {
 			call(i % len(keys))
 		}
 	})
@@ -78,17 +93,20 @@ func BenchmarkVerbs(b *testing.B) {
 		{"AllowOwnLimit", func(l *tokenbucket.Limiter, i int) { must(l.Allow(ctx, keys[i], plenty.WithCapacity(1e9+float64(i)))) }},
 	} {
 		b.Run(verb.name, func(b *testing.B) {
-			onBoth(b, func(b *testing.B, l *tokenbucket.Limiter) { crowd(b, func(i int) { verb.call(l, i) }) })
+			onEach(b, func(b *testing.B, fleet []*tokenbucket.Limiter) {
+				crowd(b, fleet, func(l *tokenbucket.Limiter) func(int) { return func(i int) { verb.call(l, i) } })
+			})
 		})
 	}
 }
 
 // The limit lets the last waiter go after 500 ms, so the rest of the time is the library's.
 func BenchmarkTenThousandWaiters(b *testing.B) {
-	onBoth(b, func(b *testing.B, l *tokenbucket.Limiter) {
+	onEach(b, func(b *testing.B, fleet []*tokenbucket.Limiter) {
 		for round := 0; b.Loop(); round++ {
 			var wg sync.WaitGroup
-			for range 10_000 {
+			for i := range 10_000 {
+				l := fleet[i%len(fleet)]
 				wg.Go(func() { check(l.Wait(ctx, fmt.Sprint("queue", round), tokenbucket.PerSecond(20_000).WithCapacity(1))) })
 			}
 			wg.Wait()
@@ -103,31 +121,39 @@ func (instantUpstream) RoundTrip(*http.Request) (*http.Response, error) {
 }
 
 func BenchmarkAdapters(b *testing.B) {
-	onBoth(b, func(b *testing.B, l *tokenbucket.Limiter) {
+	onEach(b, func(b *testing.B, fleet []*tokenbucket.Limiter) {
 		b.Run("Middleware", func(b *testing.B) {
-			serve := through(httplimit.Middleware(l, plenty))
-			crowd(b, func(i int) { must(serve(ctx, keys[i])) })
+			crowd(b, fleet, func(l *tokenbucket.Limiter) func(int) {
+				serve := through(httplimit.Middleware(l, plenty))
+				return func(i int) { must(serve(ctx, keys[i])) }
+			})
 		})
 		b.Run("Transport", func(b *testing.B) {
-			rt, r := httplimit.Transport(l, "upstream", plenty, instantUpstream{}), httptest.NewRequest(http.MethodGet, "/", nil)
-			crowd(b, func(int) {
-				resp, err := rt.RoundTrip(r)
-				check(err)
-				check(resp.Body.Close())
+			r := httptest.NewRequest(http.MethodGet, "/", nil)
+			crowd(b, fleet, func(l *tokenbucket.Limiter) func(int) {
+				rt := httplimit.Transport(l, "upstream", plenty, instantUpstream{})
+				return func(int) {
+					resp, err := rt.RoundTrip(r)
+					check(err)
+					check(resp.Body.Close())
+				}
 			})
 		})
 		b.Run("UnaryServerInterceptor", func(b *testing.B) {
-			intercept, info, peers := grpclimit.UnaryServerInterceptor(l, plenty), &grpc.UnaryServerInfo{}, make([]context.Context, len(keys))
+			info, peers := &grpc.UnaryServerInfo{}, make([]context.Context, len(keys))
 			for i := range peers {
 				peers[i] = peer.NewContext(ctx, &peer.Peer{Addr: &net.TCPAddr{IP: net.IPv4(198, 18, byte(i>>8), byte(i)), Port: 50000}})
 			}
-			crowd(b, func(i int) {
-				must(intercept(peers[i], nil, info, func(_ context.Context, req any) (any, error) { return req, nil }))
+			crowd(b, fleet, func(l *tokenbucket.Limiter) func(int) {
+				intercept := grpclimit.UnaryServerInterceptor(l, plenty)
+				return func(i int) {
+					must(intercept(peers[i], nil, info, func(_ context.Context, req any) (any, error) { return req, nil }))
+				}
 			})
 		})
 		b.Run("Scrape", func(b *testing.B) {
 			registry := prometheus.NewRegistry()
-			registry.MustRegister(promlimit.NewCollector(l))
+			registry.MustRegister(promlimit.NewCollector(fleet[0]))
 			for b.Loop() {
 				must(registry.Gather())
 			}

@@ -37,7 +37,7 @@ func (a *app) connected(ctx context.Context, f func(session) error) error {
 		return err
 	}
 	defer func() { _ = client.Close() }()
-	l, err := tokenbucket.New(client, tokenbucket.WithPrefix(a.prefix), tokenbucket.WithTimeout(a.timeout),
+	l, err := tokenbucket.New(client, tokenbucket.WithPrefix(a.prefix), tokenbucket.WithHashTags(a.hashTags), tokenbucket.WithTimeout(a.timeout),
 		tokenbucket.WithFallback(tokenbucket.FailClosed), tokenbucket.WithMaxKeys(1000), tokenbucket.WithLogger(slog.New(slog.DiscardHandler)))
 	if err != nil {
 		return err

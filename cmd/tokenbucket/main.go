@@ -27,6 +27,7 @@ var errDenied = errors.New("denied")
 
 // An app is the flags that every command has, and where it prints.
 type app struct {
+	hashTags    int
 	url, prefix string
 	timeout     time.Duration
 	json        bool
@@ -55,6 +56,7 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	flags := root.PersistentFlags()
 	flags.StringVar(&a.url, "redis", "", "Redis `URL` (default $REDIS_URL, or else "+defaultURL+")")
 	flags.StringVar(&a.prefix, "prefix", remote.DefaultPrefix, "`text` before every key in Redis")
+	flags.IntVar(&a.hashTags, "hash-tags", 0, "the `number` that instances pass to WithHashTags")
 	flags.DurationVar(&a.timeout, "timeout", 5*time.Second, "how long to wait for each answer from Redis")
 	flags.BoolVar(&a.json, "json", false, "print JSON")
 	root.AddCommand(a.take(), a.inspect(), a.top(), a.reset(), a.simulate())

@@ -132,6 +132,14 @@ func TestTop(t *testing.T) {
 	expect(t, "", 0, `{"fleet_size":0,"buckets":0,"unreadable":0,"emptiest":[]}`, "top", "--json")
 }
 
+func TestHashTags(t *testing.T) {
+	frozenRedis(t)
+	for _, key := range []string{"plain", "{own}tag", "={}"} {
+		expect(t, "", 0, "admitted, 4 left", "take", key, "--limit", "5/h", "--hash-tags", "3")
+	}
+	expect(t, "", 0, "Buckets: 3. TOKENS LIMIT FULL IN KEY 4 5/h 12m0s ={} 4 5/h 12m0s plain 4 5/h 12m0s {own}tag", "top", "--hash-tags", "3")
+}
+
 func TestClusterAndSentinel(t *testing.T) {
 	servers.Require(t, servers.Binary())
 	cluster, err := servers.StartCluster()

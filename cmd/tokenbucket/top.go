@@ -15,6 +15,7 @@ import (
 
 	"github.com/tokenbucket/tokenbucket"
 	"github.com/tokenbucket/tokenbucket/internal/fleet"
+	"github.com/tokenbucket/tokenbucket/internal/remote"
 )
 
 const scanPage = 500
@@ -113,7 +114,7 @@ func (s *survey) read(ctx context.Context, keys []string) error {
 	buckets, errs := make([]bucketReport, len(keys)), make([]error, len(keys))
 	var wg sync.WaitGroup
 	for i, key := range keys {
-		wg.Go(func() { buckets[i], errs[i] = s.inspect(ctx, strings.TrimPrefix(key, s.app.prefix)) })
+		wg.Go(func() { buckets[i], errs[i] = s.inspect(ctx, remote.KeyOf(key, s.app.prefix, s.app.hashTags)) })
 	}
 	wg.Wait()
 

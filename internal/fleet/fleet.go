@@ -5,6 +5,7 @@ package fleet
 import (
 	"context"
 	"crypto/rand"
+	mathrand "math/rand/v2"
 	"slices"
 	"strconv"
 	"sync/atomic"
@@ -52,7 +53,8 @@ func (m *Member) beat(interval time.Duration) {
 		m.counts[0] = count
 		m.size.Store(slices.Max(m.counts[:]))
 	}
-	m.tasks.After(interval, func() { m.beat(min(2*interval, beatInterval)) })
+	// A little early at random, so that a fleet's heartbeats do not all land on Redis together.
+	m.tasks.After(interval-mathrand.N(interval/4), func() { m.beat(min(2*interval, beatInterval)) }) //nolint:gosec // it need not be secret
 }
 
 // Renew extends this instance's entry now. Between outages that follow closely, heartbeats alone might never get through.

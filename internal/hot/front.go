@@ -1,7 +1,7 @@
 // Package hot answers calls on very busy keys in this process, in front of Redis: denials from
 // the flood shield, and admissions from leases.
 //
-// Both keep a small fixed array of slots, indexed by the key's hash. A busy key wins its slot,
+// Both keep a fixed array of slots, indexed by the key's hash. A busy key wins its slot,
 // and the other keys pay for one lookup.
 package hot
 
@@ -16,11 +16,7 @@ import (
 	"github.com/tokenbucket/tokenbucket/internal/fallback"
 )
 
-const (
-	slots = 256
-	// hotCalls is how many calls in quick succession make a key busy.
-	hotCalls = 32
-)
+const shieldSlots, leaseSlots = 256, 8192
 
 // A Front is a fallback.Guard with the shield and leases before it. It is safe for concurrent use.
 type Front struct {
@@ -28,17 +24,17 @@ type Front struct {
 
 	clock   clock.Clock
 	seed    maphash.Seed
-	term    int64         // of a lease
-	leases  *[slots]lease // nil if they are off
+	term    int64              // of a lease
+	leases  *[leaseSlots]lease // nil if they are off
 	closing atomic.Bool
-	shields [slots]shield
+	shields [shieldSlots]shield
 }
 
 // New returns a Front. A term of 0 turns leases off.
 func New(g *fallback.Guard, c clock.Clock, term time.Duration) *Front {
 	f := &Front{Guard: g, clock: c, seed: maphash.MakeSeed(), term: term.Microseconds()}
 	if f.term > 0 {
-		f.leases = new([slots]lease)
+		f.leases = new([leaseSlots]lease)
 	}
 	return f
 }
@@ -64,11 +60,11 @@ func (f *Front) Take(ctx context.Context, asks []bucket.Ask, into bucket.Decisio
 	}
 	leasable := f.leases != nil && a.Leasable
 	if leasable {
-		if d := f.spend(&f.leases[hash%slots], a, now, into); d != nil {
+		if d := f.spend(&f.leases[hash%leaseSlots], a, now, into); d != nil {
 			return d, nil
 		}
 	}
-	s := &f.shields[hash%slots]
+	s := &f.shields[hash%shieldSlots]
 	if d := s.deny(a, now, into); d != nil {
 		return d, nil
 	}
@@ -80,7 +76,7 @@ func (f *Front) Take(ctx context.Context, asks []bucket.Ask, into bucket.Decisio
 	case !d[0].Allowed:
 		s.denied(hash, epoch, a.Key, d[0].State, now, f.clock.Now())
 	case leasable:
-		f.admitted(&f.leases[hash%slots], a, &d[0].State, now)
+		f.admitted(&f.leases[hash%leaseSlots], a, &d[0].State, now)
 	}
 	return d, err
 }
@@ -119,12 +115,12 @@ func (f *Front) Reset(ctx context.Context, key string) error {
 	return f.Guard.Reset(ctx, key)
 }
 
-func (f *Front) clearShield(key string) { f.shields[f.hash(key)%slots].clear() }
+func (f *Front) clearShield(key string) { f.shields[f.hash(key)%shieldSlots].clear() }
 
 // Close returns the leases and closes the guard.
 func (f *Front) Close() {
 	f.closing.Store(true)
-	for i := 0; f.leases != nil && i < slots; i++ {
+	for i := 0; f.leases != nil && i < leaseSlots; i++ {
 		l := &f.leases[i]
 		l.mu.Lock()
 		if g := l.held.Load(); g != nil {

@@ -24,7 +24,7 @@ func TestShieldCountsDownAPause(t *testing.T) {
 	rule := new(bucket.Compile(10, 1, time.Second, false))
 	_, err := f.Amend(t.Context(), bucket.Target{Key: "k", Rule: rule}, bucket.Pause(5000))
 	r.Check(err)
-	for i := range hotCalls {
+	for i := range floodCalls {
 		if r.Take(f, "k", rule, 1).Shielded {
 			t.Fatalf("shielded after %d denials", i)
 		}
@@ -44,7 +44,7 @@ func TestShieldIgnoresAReplyThatARefundOvertook(t *testing.T) {
 	rule := new(bucket.Compile(1, 1, time.Hour, false))
 	ask := &bucket.Ask{Target: bucket.Target{Key: "k", Rule: rule}, N: 1}
 	flood := func(epoch uint64) (shielded bool) {
-		for range hotCalls {
+		for range floodCalls {
 			s.denied(0, epoch, "k", bucket.State{Rule: rule}, moment{}, 0)
 		}
 		return s.deny(ask, moment{}, nil) != nil
@@ -57,10 +57,10 @@ func TestShieldIgnoresAReplyThatARefundOvertook(t *testing.T) {
 
 // leased makes calls until the front holds a lease on "k", and returns it.
 func leased(r *testrig.Rig, f *Front, rule *bucket.Rule) (*lease, *grant) {
-	for range hotCalls {
+	for range busyCalls {
 		r.Take(f, "k", rule, 1)
 	}
-	l := &f.leases[f.hash("k")%slots]
+	l := &f.leases[f.hash("k")%leaseSlots]
 	for l.held.Load() == nil {
 		time.Sleep(100 * time.Microsecond) // the purchase is on another goroutine
 	}
@@ -68,10 +68,10 @@ func leased(r *testrig.Rig, f *Front, rule *bucket.Rule) (*lease, *grant) {
 }
 
 func TestLateLeaseKeepsWhatWasEarnedBack(t *testing.T) {
-	for late, left := range map[time.Duration]int64{term - time.Millisecond: 8976, 3 * term: 8967} {
+	for late, left := range map[time.Duration]int64{term - time.Millisecond: 9005, 3 * term: 9020} {
 		r, f := newFront(t, term)
 		rule := new(bucket.Compile(10_000, 100, time.Second, false))
-		l, g := leased(r, f, rule) // 32 calls, and a lease of 64
+		l, g := leased(r, f, rule) // 3 calls, and a lease of 6
 		g.stop()                   // as if the process were stalled
 		r.Clock.Advance(time.Millisecond)
 		r.Take(f.Guard, "k", rule, 1001)

@@ -8,6 +8,9 @@ import (
 	"github.com/tokenbucket/tokenbucket/internal/bucket"
 )
 
+// busyCalls is how many calls within about a term make a key worth a lease.
+const busyCalls = 3
+
 // A lease measures the demand for one key, and holds the tokens bought for it in advance.
 type lease struct {
 	held atomic.Pointer[grant] // changed under mu
@@ -89,7 +92,7 @@ func (f *Front) admitted(l *lease, a *bucket.Ask, state *bucket.State, now momen
 	left := f.retire(l, old)
 	// At most half of this instance's share of the balance, so that none is starved.
 	size := min(2*l.demand, state.Balance.Whole/(2*f.FleetSize()))
-	busy := l.calls >= hotCalls && size >= 2*max(a.N, 1)
+	busy := l.calls >= busyCalls && size >= 2*max(a.N, 1)
 	if busy || left > 0 {
 		g := &grant{target: a.Target, bought: now}
 		l.buying = f.Tasks.Go(func() {
@@ -129,7 +132,7 @@ func (f *Front) retire(l *lease, g *grant) (left int64) {
 	g.stop()
 	left = g.left.Swap(0)
 	spent := g.purchase.Taken - left
-	l.count(min(spent, 2*hotCalls), spent, f.clock.Now(), f.term)
+	l.count(min(spent, 64), spent, f.clock.Now(), f.term)
 	return left
 }
 
@@ -157,7 +160,7 @@ func (f *Front) giveBack(g *grant, left int64) {
 
 // endLease returns a key's lease, unless it is under the given rule, and stops a purchase that is under way.
 func (f *Front) endLease(key string, unless *bucket.Rule) {
-	l := &f.leases[f.hash(key)%slots]
+	l := &f.leases[f.hash(key)%leaseSlots]
 	l.mu.Lock()
 	g, ends := l.held.Load(), l.key == key && (unless == nil || !l.rule.Same(unless))
 	if ends {

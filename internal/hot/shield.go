@@ -8,7 +8,8 @@ import (
 )
 
 const (
-	floodWindow = 5000   // hotCalls denials within this many microseconds are a flood
+	floodCalls  = 32
+	floodWindow = 5000   // floodCalls denials within this many microseconds are a flood
 	maxViewAge  = 10_000 // microseconds
 )
 
@@ -52,7 +53,7 @@ func (s *shield) denied(hash, epoch uint64, key string, state bucket.State, star
 	if s.hash != hash || start.clock-s.since > floodWindow {
 		s.hash, s.since, s.denials = hash, start.clock, 0
 	}
-	if s.denials++; s.denials >= hotCalls && s.epoch.Load() == epoch {
+	if s.denials++; s.denials >= floodCalls && s.epoch.Load() == epoch {
 		if !state.Rule.Own {
 			state.Stamp = landed // on this process's clock, and never early
 		}

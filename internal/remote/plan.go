@@ -154,7 +154,7 @@ func (p *plan) place(k int32) int {
 func (p *plan) command(s *Store, flag *writeFlag) once {
 	args := append(make([]any, 0, 4+len(p.order)), "evalsha", s.sha, len(p.order))
 	// One allocation holds every prefixed key.
-	size := len(p.order) * len(s.Prefix)
+	size := len(p.order) * len(s.before(p.keys[0].name))
 	for _, k := range p.order {
 		size += len(p.keys[k].name)
 	}
@@ -162,7 +162,7 @@ func (p *plan) command(s *Store, flag *writeFlag) once {
 	keys.Grow(size)
 	for _, k := range p.order {
 		start := keys.Len()
-		keys.WriteString(s.Prefix)
+		keys.WriteString(s.before(p.keys[k].name))
 		keys.WriteString(p.keys[k].name)
 		args = append(args, keys.String()[start:])
 	}

@@ -12,13 +12,11 @@ import (
 
 const (
 	maxBatchItems = 512 // keeps one script call to about a millisecond of Redis's time
-	minSplit      = 32  // items below which a batch is not worth dividing
-	maxWindow     = 16
-	foldFactor    = 8  // calls for each key at which Redis has little to do
-	maxStuck      = 64 // workers still waiting on a batch that has timed out
-	// rttPerBatch is how much round trip justifies one more batch in flight. On a short round
-	// trip, few large batches are fastest; on a long one, queueing behind a batch costs too much.
-	rttPerBatch = 60 * time.Microsecond
+	maxStuck      = 64  // workers still waiting on a batch that has timed out
+	// A batch of more than largeBatch items has shared out the cost of a round trip already. Up to
+	// overlap of those may be in flight whatever the window, so that Redis works on one while Go
+	// prepares another. That does not pay if they have foldFactor calls for each key.
+	largeBatch, overlap, foldFactor = 32, 3, 8
 )
 
 // A Shard queues the calls for one server, so that a server that hangs holds up no other.
@@ -40,9 +38,9 @@ type Shard struct {
 	busy     int // workers that count against the window
 	idle     int
 	stuck    int
-	rtt      time.Duration // close to the shortest seen
-	folded   bool          // the last large batch had many calls for each key
-	watchdog *time.Timer   // runs while there are batches or idle workers
+	window   window
+	folded   bool        // the last large batch had many calls for each key
+	watchdog *time.Timer // runs while there are batches or spare workers
 }
 
 type batch struct {
@@ -54,7 +52,7 @@ type batch struct {
 }
 
 func newShard(store *Store, own server) *Shard {
-	return &Shard{store: store, server: own, wake: make(chan bool, maxWindow)}
+	return &Shard{store: store, server: own, wake: make(chan bool, maxWindow), window: window{size: overlap}}
 }
 
 func (s *Shard) enqueue(c *call) {
@@ -64,13 +62,22 @@ func (s *Shard) enqueue(c *call) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	// Batches of one size keep Redis evenly busy.
 	s.items += len(c.asks)
-	if len(s.queue) == 0 || s.queue[len(s.queue)-1].items >= min(max(max(s.items, s.crowd)/s.window(), minSplit), maxBatchItems) {
+	if len(s.queue) == 0 || s.queue[len(s.queue)-1].items > s.batchSize() {
 		s.openBatch()
 	}
 	b := s.queue[len(s.queue)-1]
 	b.calls, b.items = append(b.calls, c), b.items+len(c.asks)
+	s.summon()
+}
+
+// batchSize divides the callers evenly among the batches that may be in flight, which keeps Redis evenly busy.
+func (s *Shard) batchSize() int {
+	batches := s.window.size
+	if !s.folded {
+		batches = max(batches, overlap)
+	}
+	return min(max(max(s.items, s.crowd)/batches, largeBatch), maxBatchItems-1)
 }
 
 func (s *Shard) openBatch() {
@@ -85,22 +92,20 @@ func (s *Shard) openBatch() {
 	if s.watchdog == nil {
 		s.watchdog = time.AfterFunc(s.store.Timeout, s.watch)
 	}
-	s.summon()
 }
 
-// window returns how many batches may be in flight. Three keep Redis busy while Go handles the
-// others, unless the calls are on so few keys that Redis has little to do.
-func (s *Shard) window() int {
-	least := 3
-	if s.folded {
-		least = 1
+// room returns how many batches may be in flight, counting the first in the queue. One that has
+// waited for a sixteenth of its time may be behind a dead connection, so it gets another.
+func (s *Shard) room() int {
+	if b := s.queue[0]; b.items > largeBatch && !s.folded || b.deadline-s.store.uptime() < s.store.Timeout*15/16 {
+		return max(s.window.size, overlap)
 	}
-	return min(max(int(s.rtt/rttPerBatch), least), maxWindow)
+	return s.window.size
 }
 
-// summon sets a worker going if the window has room.
+// summon sets a worker going, if a batch has none on its way and there is room.
 func (s *Shard) summon() {
-	if s.busy >= s.window() || s.stuck >= maxStuck {
+	if onTheirWay := s.busy - len(s.flying); len(s.queue) <= onTheirWay || s.busy >= s.room() || s.stuck >= maxStuck {
 		return
 	}
 	s.busy++
@@ -120,13 +125,11 @@ func (s *Shard) work() {
 		start := s.store.uptime()
 		t.send(s, b)
 		rtt, keys := s.store.uptime()-start, t.keys()
-		if !s.land(b, rtt, keys) {
+		if !s.land(b, start, rtt, keys) {
 			return
 		}
 		t.deliver(s, rtt)
-		yield := len(b.calls) > 1 && len(b.calls) < foldFactor*keys
-		s.recycle(b)
-		if yield {
+		if calls := len(b.calls); (s.recycle(b) || calls > 1) && (calls <= largeBatch || calls < foldFactor*keys) {
 			// The callers just woken are likely to call again: let them fill the next batch.
 			// The scheduler often returns from one yield before most of them have run.
 			runtime.Gosched()
@@ -139,14 +142,14 @@ func (s *Shard) work() {
 func (s *Shard) take() *batch {
 	for {
 		s.mu.Lock()
-		if len(s.queue) > 0 && s.busy <= s.window() {
+		if len(s.queue) > 0 && s.busy <= s.room() {
 			b := s.queue[0]
 			s.queue, s.flying = slices.Delete(s.queue, 0, 1), append(s.flying, b)
 			s.mu.Unlock()
 			return b
 		}
 		s.busy--
-		wanted := s.watchdog != nil && !s.store.closed.Load()
+		wanted := (s.watchdog != nil || s.idle == 0) && !s.store.closed.Load()
 		if wanted {
 			s.idle++
 		}
@@ -158,30 +161,25 @@ func (s *Shard) take() *batch {
 }
 
 // land reports whether a batch came back in time.
-func (s *Shard) land(b *batch, rtt time.Duration, keys int) bool {
+func (s *Shard) land(b *batch, start, rtt time.Duration, keys int) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if b.expired {
-		if s.stuck--; len(s.queue) > 0 {
-			s.summon()
-		}
+		s.stuck--
+		s.summon()
 		return false
 	}
 	s.flying = slices.DeleteFunc(s.flying, func(f *batch) bool { return f == b })
 	s.crowd, s.items = max(s.items, s.crowd-s.crowd/8), s.items-b.items
-	if len(b.calls) >= minSplit {
+	if len(b.calls) >= largeBatch {
 		s.folded = len(b.calls) >= foldFactor*keys
 	}
-	// Only small batches measure the network. The estimate creeps up in case the route has changed.
-	if s.rtt == 0 || rtt < s.rtt {
-		s.rtt = rtt
-	} else if b.items <= 16 {
-		s.rtt = min(rtt, s.rtt+s.rtt/64)
-	}
+	s.window.observe(start+rtt, start-(b.deadline-s.store.Timeout), rtt)
 	return true
 }
 
-func (s *Shard) recycle(b *batch) {
+// recycle keeps a batch's memory, and reports whether calls are queued.
+func (s *Shard) recycle(b *batch) bool {
 	clear(b.calls)
 	b.calls, b.items = b.calls[:0], 0
 	b.written.Store(unwritten)
@@ -190,10 +188,11 @@ func (s *Shard) recycle(b *batch) {
 	if len(s.spare) < maxWindow {
 		s.spare = append(s.spare, b)
 	}
+	return len(s.queue) > 0
 }
 
 // watch fails the batches that are past their deadline. One timer serves them all, and it is
-// also what sends idle workers home.
+// also what sends spare workers home.
 func (s *Shard) watch() {
 	s.mu.Lock()
 	now := s.store.uptime()
@@ -217,7 +216,7 @@ func (s *Shard) watch() {
 		s.watchdog.Reset(s.queue[0].deadline - now)
 	default:
 		s.watchdog = nil
-		s.dismissLocked()
+		s.dismissLocked(1) // a new worker would slow the next call
 	}
 	s.mu.Unlock()
 
@@ -237,11 +236,11 @@ func (s *Shard) watch() {
 func (s *Shard) dismiss() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.dismissLocked()
+	s.dismissLocked(0)
 }
 
-func (s *Shard) dismissLocked() {
-	for ; s.idle > 0; s.idle-- {
+func (s *Shard) dismissLocked(keep int) {
+	for ; s.idle > keep; s.idle-- {
 		s.wake <- false
 	}
 }

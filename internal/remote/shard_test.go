@@ -22,9 +22,10 @@ import (
 // A route is the way to a server. It delays each script call, and notes how many keys it has.
 type route struct {
 	*Shard
-	mu    sync.Mutex
-	delay time.Duration
-	sizes []int
+	mu     sync.Mutex
+	delay  time.Duration
+	server chan struct{} // if set, it is held for work each script call, which others must wait for
+	sizes  []int
 }
 
 func (r *route) DialHook(next redis.DialHook) redis.DialHook { return next }
@@ -38,11 +39,23 @@ func (r *route) ProcessHook(next redis.ProcessHook) redis.ProcessHook {
 		if cmd.Name() == "evalsha" {
 			r.mu.Lock()
 			r.sizes = append(r.sizes, cmd.Args()[2].(int))
+			delay := r.delay
 			r.mu.Unlock()
-			time.Sleep(r.delay)
+			time.Sleep(delay)
+			if r.server != nil {
+				r.server <- struct{}{}
+				time.Sleep(time.Duration(20+2*cmd.Args()[2].(int)) * time.Microsecond)
+				<-r.server
+			}
 		}
 		return next(ctx, cmd)
 	}
+}
+
+func (r *route) setDelay(d time.Duration) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.delay = d
 }
 
 func (r *route) sent() []int {
@@ -63,7 +76,8 @@ func (r *route) used(t *testing.T, key string) int64 {
 	return plenty.Cap.Whole - o.State.Balance.Whole
 }
 
-func overRoute(t *testing.T, delay time.Duration, test func(t *testing.T, r *route)) {
+// overRoutes runs a test on so many instances of one server.
+func overRoutes(t *testing.T, n int, delay time.Duration, test func(t *testing.T, rs []*route)) {
 	synctest.Test(t, func(t *testing.T) {
 		mini := miniredis.NewMiniRedis()
 		t.Cleanup(func() {
@@ -71,11 +85,99 @@ func overRoute(t *testing.T, delay time.Duration, test func(t *testing.T, r *rou
 			time.Sleep(time.Hour) // for go-redis's goroutines to end
 		})
 		dial := func(context.Context, string, string) (net.Conn, error) { return mini.Dial() }
-		store := newStore(t, &redis.Options{Addr: "127.0.0.1:0", Dialer: dial}, func(string, bucket.State, bool) {})
-		defer store.Close()
-		r := &route{Shard: store.home, delay: delay}
-		store.Client.AddHook(r)
-		test(t, r)
+		var rs []*route
+		for i := range n {
+			store := newStore(t, &redis.Options{Addr: "127.0.0.1:0", Dialer: dial}, func(string, bucket.State, bool) {})
+			defer store.Close()
+			rs = append(rs, &route{Shard: store.home, delay: delay})
+			store.Client.AddHook(rs[i])
+		}
+		test(t, rs)
+	})
+}
+
+func overRoute(t *testing.T, delay time.Duration, test func(t *testing.T, r *route)) {
+	overRoutes(t, 1, delay, func(t *testing.T, rs []*route) { test(t, rs[0]) })
+}
+
+// arrivals makes calls at an interval, whether or not earlier ones have returned, and returns the longest that any took.
+func (r *route) arrivals(t *testing.T, n int, every time.Duration) time.Duration {
+	took := make([]time.Duration, n)
+	var wg sync.WaitGroup
+	for i := range n {
+		wg.Go(func() {
+			start := time.Now()
+			if _, err := r.take(t.Context(), fmt.Sprint(i)); err != nil {
+				t.Error(err)
+			}
+			took[i] = time.Since(start)
+		})
+		time.Sleep(every)
+	}
+	wg.Wait()
+	return slices.Max(took)
+}
+
+func TestNearServerGetsOneBatchAtATime(t *testing.T) {
+	overRoute(t, 50*time.Microsecond, func(t *testing.T, r *route) {
+		longest := r.arrivals(t, 200, 10*time.Microsecond)
+		if sizes := r.sent(); len(sizes) > 50 || longest > 100*time.Microsecond {
+			t.Errorf("batches of %v, and a call took %v", sizes, longest)
+		}
+	})
+}
+
+func TestFarServerGetsCallsAsTheyCome(t *testing.T) {
+	overRoute(t, 50*time.Microsecond, func(t *testing.T, r *route) {
+		r.arrivals(t, 10, time.Millisecond)
+		r.setDelay(2 * time.Millisecond) // as after a failover to another zone
+		r.arrivals(t, 30, routeMemory/10)
+		r.arrivals(t, 50, 410*time.Microsecond)
+		if longest := r.arrivals(t, 100, 410*time.Microsecond); longest > r.delay*5/4 {
+			t.Errorf("a call took %v over a round trip of %v", longest, r.delay)
+		}
+	})
+}
+
+func TestSaturatedServerGetsWholeBatches(t *testing.T) {
+	for _, delay := range []time.Duration{0, 500 * time.Microsecond} {
+		overRoutes(t, 40, delay, func(t *testing.T, rs []*route) {
+			server := make(chan struct{}, 1)
+			var wg sync.WaitGroup
+			for _, r := range rs { // all at once, so that few ever see the server idle
+				r.server = server
+				for caller := range 8 {
+					wg.Go(func() {
+						for range 20 {
+							if _, err := r.take(t.Context(), fmt.Sprint(caller)); err != nil {
+								t.Error(err)
+							}
+						}
+					})
+				}
+			}
+			wg.Wait()
+			batches := 0
+			for _, r := range rs {
+				batches += len(r.sent())
+			}
+			if mean := 40 * 8 * 20 / float64(batches); mean < 3 {
+				t.Errorf("%v away, 8 callers an instance went in batches of %.1f", delay, mean)
+			}
+		})
+	}
+}
+
+func TestDeadConnectionHoldsUpNoLaterCall(t *testing.T) {
+	overRoute(t, 50*time.Microsecond, func(t *testing.T, r *route) {
+		r.arrivals(t, 10, time.Millisecond)
+		r.setDelay(2 * r.store.Timeout)
+		go r.take(t.Context(), "stuck") //nolint:errcheck // it times out
+		synctest.Wait()
+		r.setDelay(50 * time.Microsecond)
+		if longest := r.arrivals(t, 10, r.store.Timeout/50); longest > r.store.Timeout/10 {
+			t.Errorf("a call took %v", longest)
+		}
 	})
 }
 

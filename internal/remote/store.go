@@ -4,7 +4,6 @@ package remote
 
 import (
 	"context"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -20,11 +19,12 @@ const DefaultPrefix = "tb:"
 
 // Config is what a Store needs. The callbacks must not block.
 type Config struct {
-	Client  redis.UniversalClient
-	Script  string
-	Prefix  string
-	Timeout time.Duration
-	Clock   clock.Clock
+	Client   redis.UniversalClient
+	Script   string
+	Prefix   string
+	HashTags int // how many to spread keys over, or 0
+	Timeout  time.Duration
+	Clock    clock.Clock
 
 	// OnState receives the state in which a batch left a bucket, on Clock, and whether it denied a call.
 	OnState func(key string, state bucket.State, denied bool)
@@ -37,17 +37,18 @@ type Store struct {
 	Config
 	Metrics Metrics
 
-	sha   string
-	start time.Time
-	calls sync.Pool // not global, since a channel may not cross a testing/synctest bubble
+	sha    string
+	tagged []string // the prefix with each hash tag
+	start  time.Time
+	calls  sync.Pool // not global, since a channel may not cross a testing/synctest bubble
 
 	home   *Shard                                  // takes the keys whose server is unknown: all of them, on a single server
 	locate func(key string) (*redis.Client, error) // nil unless the client is a Cluster or a Ring
 	shards sync.Map                                // *redis.Client to *Shard
 
-	located atomic.Bool // locate has loaded the topology, so it no longer blocks
-	byTag   atomic.Bool // a script call may only hold keys with one hash tag
-	closed  atomic.Bool
+	located   atomic.Bool // locate has loaded the topology, so it no longer blocks
+	mixesTags atomic.Bool // a server takes any of its keys in one script call
+	closed    atomic.Bool
 }
 
 // The abilities of go-redis's clients, as interfaces so that types which embed a client have them too.
@@ -70,16 +71,17 @@ func New(c Config) *Store {
 	c.Script = structForMiniredis + c.Script
 	s := &Store{Config: c, sha: redis.NewScript(c.Script).Hash(), start: time.Now()}
 	s.home = newShard(s, nil)
-	s.byTag.Store(true)
+	s.tagged = taggedPrefixes(c.Prefix, c.HashTags)
 	switch client := c.Client.(type) {
 	case server:
 		s.home.server = client
-		s.byTag.Store(false)
+		s.mixesTags.Store(true)
 	case cluster:
 		s.locate = func(key string) (*redis.Client, error) { return client.MasterForKey(context.Background(), key) }
 	case ring:
 		s.locate = client.GetShardClientForKey
 		s.located.Store(true)
+		s.mixesTags.Store(true)
 	}
 	return s
 }
@@ -89,7 +91,7 @@ func (s *Store) Shard(key string) *Shard {
 	if !s.located.Load() {
 		return s.home
 	}
-	node, err := s.locate(s.Prefix + key)
+	node, err := s.locate(s.before(key) + key)
 	if err != nil {
 		return s.home
 	}
@@ -116,20 +118,6 @@ func (s *Store) loadTopology() {
 			s.located.Store(true)
 		}
 	}
-}
-
-// Group returns a name that keys have in common if one script call can hold them all.
-func (s *Store) Group(key string) string {
-	if !s.byTag.Load() {
-		return ""
-	}
-	key = s.Prefix + key
-	if _, rest, ok := strings.Cut(key, "{"); ok {
-		if tag, _, ok := strings.Cut(rest, "}"); ok && tag != "" {
-			return tag
-		}
-	}
-	return key
 }
 
 // Close refuses new calls. Calls under way finish.

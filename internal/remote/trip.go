@@ -63,19 +63,16 @@ func (t *trip) send(s *Shard, b *batch) {
 	}
 	clear(t.byGroup)
 	var p *plan
-	byTag := s.store.byTag.Load()
+	var group string
 	for _, c := range b.calls {
-		switch {
-		case c.withdrawn():
+		if c.withdrawn() {
 			continue
-		case byTag && len(b.calls) > 1:
-			group := s.store.Group(c.asks[0].Key)
-			if p = t.byGroup[group]; p == nil {
+		}
+		if next := s.scriptGroup(c.asks[0].Key); p == nil || next != group {
+			if group, p = next, t.byGroup[next]; p == nil {
 				p = t.newPlan()
 				t.byGroup[group] = p
 			}
-		case p == nil:
-			p = t.newPlan()
 		}
 		p.add(c)
 	}
@@ -120,7 +117,7 @@ func (s *Shard) refusedTogether(p *plan) bool {
 	}
 	crossSlot := redis.HasErrorPrefix(err, "CROSSSLOT")
 	if crossSlot { // a plain client in front of a sharded service
-		s.store.byTag.Store(true)
+		s.store.mixesTags.Store(false)
 	}
 	return crossSlot || redis.IsTryAgainError(err)
 }
