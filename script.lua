@@ -44,7 +44,7 @@ local KEYS, plan, call, try, pack, read = KEYS, ARGV[1], redis.call, redis.pcall
 -- The caller's time stands unless Redis's clock contradicts it.
 local clock = call('TIME')
 local seconds = clock[1] + 0
-local time = seconds * 1000000 + clock[2]
+local time, soon = seconds * 1000000 + clock[2], seconds + 1.1
 local sharedNow, runs, hasTakes, hasAmendments, at = read(HEADER, plan, 1)
 if sharedNow > time or sharedNow < time - TOLERANCE then sharedNow = time end
 
@@ -65,7 +65,7 @@ local missing -- whether the last key was, in which case the next is likely to b
 local first = 1
 for _ = 1, runs do
   local last, field, cap, capPart, gain, unit, now, cost, times, maxWait, _, _, _, following = read(ASK, plan, at)
-  local own, latest = now >= 0, now
+  local own, latest, total, secondsPerPart = now >= 0, now, cost * times, 1e-6 / gain
   if not own then now, latest = sharedNow, time + TOLERANCE end
 
   for k = first, last do
@@ -75,27 +75,27 @@ for _ = 1, runs do
       value = try('HGET', key, field)
       missing = not value and call('EXISTS', key) == 0
     end
+    local size = value and #value
     if missing then
       value, whole, part, stamp, expiry = MISSING, cap, capPart, now, 0
-    elseif value and (#value == 25 or #value == 32) then
-      if #value == 32 then value = string.sub(value, 1, 25) end -- a plain take has no use for due
+    elseif size == 25 or size == 32 then
+      if size == 32 then value = string.sub(value, 1, 25) end -- a plain take has no use for due
       whole, part, stamp, expiry = read(SHORT, value, 1)
-      local parts = now > stamp and part + (now - stamp) * gain or part
-      if expiry > 0 and whole <= cap and part >= 0 and part < unit and stamp >= 0 and stamp <= latest and parts < 2 ^ 52 then
-        part = parts % unit
-        whole = whole + (parts - part) / unit
-        if whole > cap or whole == cap and part > capPart then whole, part = cap, capPart end
-        if now > stamp then stamp = now end
-      else
+      local valid = expiry > 0 and whole <= cap and part >= 0 and part < unit and stamp >= 0 and stamp <= latest
+      if now > stamp then part, stamp = part + (now - stamp) * gain, now end
+      if not valid or part >= 2 ^ 52 then
         whole = nil
+      else
+        if part >= unit then whole, part = whole + (part - part % unit) / unit, part % unit end
+        if whole >= cap and (whole > cap or part > capPart) then whole, part = cap, capPart end
       end
     end
 
     reply[k + 1] = value
     if whole and whole >= cost then
-      whole = whole >= cost * times and whole - cost * times or whole % cost
-      local needed = ((cap - whole) * unit + capPart - part) / gain / 1e6
-      local ttl = (own or seconds + needed + 1.1 > expiry) and lifetime(needed, own, missing)
+      whole = whole >= total and whole - total or whole % cost
+      local needed = ((cap - whole) * unit + capPart - part) * secondsPerPart
+      local ttl = (own or soon + needed > expiry) and lifetime(needed, own, missing)
       call('HSET', key, field, pack(SHORT, whole, part, stamp, ttl and seconds + ttl or expiry))
       if ttl then call('EXPIRE', key, string.format('%d', ttl)) end
     elseif not whole or own or maxWait > 0 then -- any other denial changes nothing
@@ -415,7 +415,7 @@ for k, b in pairs(buckets) do
     if rule then
       local format, needed = due == stamp and SHORT or LONG, ((rule.cap - whole) * rule.unit + rule.capPart - part) / rule.gain
       if pause > 0 or setAside > 0 then field, format, needed = '\2' .. rule.field:sub(2), VERSION_2, math.max(needed, pause) end
-      local ttl = (rule.own or seconds + needed / 1e6 + 1.1 > (b.expiry or 0)) and lifetime(needed / 1e6, rule.own, not b.field)
+      local ttl = (rule.own or soon + needed / 1e6 > (b.expiry or 0)) and lifetime(needed / 1e6, rule.own, not b.field)
       call('HSET', KEYS[k], field, pack(format, whole, part, stamp, ttl and seconds + ttl or b.expiry, due, pause, setAside))
       if ttl then call('EXPIRE', KEYS[k], string.format('%d', ttl)) end
     end

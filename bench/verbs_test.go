@@ -58,11 +58,16 @@ func onEach(b *testing.B, run func(*testing.B, []*tokenbucket.Limiter)) {
 // crowd times calls from 256 goroutines, over 10,000 keys. Each goroutine keeps to one instance.
 func crowd(b *testing.B, fleet []*tokenbucket.Limiter, on func(*tokenbucket.Limiter) func(i int)) {
 	var callers atomic.Int64
+	var calls []func(int)
+	for _, l := range fleet {
+		calls = append(calls, on(l))
+	}
+	b.ResetTimer()
 	b.ReportAllocs()
 	b.SetParallelism(max(256/runtime.GOMAXPROCS(0), 1))
 	b.RunParallel(func(pb *testing.PB) {
 		caller := int(callers.Add(1))
-		call := on(fleet[caller%len(fleet)])
+		call := calls[caller%len(calls)]
 		for i := caller * 39; pb.Next(); i += 7919 {
 			call(i % len(keys))
 		}

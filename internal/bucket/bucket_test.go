@@ -4,6 +4,7 @@ package bucket
 
 import (
 	"math"
+	"math/rand/v2"
 	"testing"
 	"time"
 )
@@ -45,6 +46,17 @@ func TestCompile(t *testing.T) {
 	r := Compile(math.E, math.Pi, 24*time.Hour, false)
 	if short := math.Pi - float64(r.Gain)/float64(r.Unit)*86400e6; r.Unit > maxTerm || short < -1e-15 || short > 1e-14 {
 		t.Errorf("π a day is %d/%d, which is %g short", r.Gain, r.Unit, short)
+	}
+}
+
+func TestWholeNumbersCompileAsRatiosDo(t *testing.T) {
+	rng := rand.New(rand.NewPCG(1, 1))
+	upTo := func(bits int) int64 { return 1 + rng.Int64N(1<<(1+rng.IntN(bits))) }
+	for range 5000 {
+		capacity, rate, per := float64(upTo(39)), float64(upTo(42)), time.Duration(upTo(30)*upTo(24))
+		if got, want := Compile(capacity, rate, per, false), compileRatios(capacity, rate, per).OnTimeline(false); got != want {
+			t.Fatalf("%v in %v: %+v, want %+v", rate, per, got, want)
+		}
 	}
 }
 

@@ -3,6 +3,7 @@ package bucket
 import (
 	"encoding/binary"
 	"fmt"
+	"math"
 	"math/big"
 	"time"
 )
@@ -20,6 +21,23 @@ type Rule struct {
 
 // Compile converts a valid limit.
 func Compile(capacity, rate float64, per time.Duration, own bool) Rule {
+	// Whole numbers need no big ones. That matters to a new instance that meets many limits.
+	if n := int64(rate); float64(n) == rate && n <= MaxCapacity && capacity == math.Trunc(capacity) && per <= maxTerm {
+		gain, unit := n*int64(time.Microsecond), int64(per)
+		common := gcd(gain, unit)
+		return Rule{Cap: Amount{Whole: int64(capacity)}, Gain: gain / common, Unit: unit / common}.OnTimeline(own)
+	}
+	return compileRatios(capacity, rate, per).OnTimeline(own)
+}
+
+func gcd(a, b int64) int64 {
+	for b != 0 {
+		a, b = b, a%b
+	}
+	return a
+}
+
+func compileRatios(capacity, rate float64, per time.Duration) Rule {
 	perMicro := ratio(rate)
 	perMicro = shorten(perMicro.Mul(perMicro, big.NewRat(int64(time.Microsecond), int64(per))))
 	gain, unit := perMicro.Num().Int64(), perMicro.Denom().Int64()
@@ -34,7 +52,7 @@ func Compile(capacity, rate float64, per time.Duration, own bool) Rule {
 	r := Rule{Gain: gain * finer, Unit: unit * finer}
 	whole, part := new(big.Int).DivMod(floor(exact.Mul(exact, big.NewRat(r.Unit, 1))), big.NewInt(r.Unit), new(big.Int))
 	r.Cap = Amount{whole.Int64(), part.Int64()}
-	return r.OnTimeline(own)
+	return r
 }
 
 // OnTimeline returns the same limit on the caller's timeline or on the shared one.

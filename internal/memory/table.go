@@ -128,7 +128,8 @@ func (t *Table[X]) LockAll(asks []bucket.Ask, entries []*Entry[X]) []*Entry[X] {
 	if len(asks) == 1 {
 		return append(entries, t.Lock(asks[0].Key))
 	}
-	order := make([]int, 0, 4)
+	order := slices.Grow(make([]int, 0, 4), len(asks))
+	entries = slices.Grow(entries, len(asks))
 	for i := range asks {
 		order, entries = append(order, i), append(entries, nil)
 	}

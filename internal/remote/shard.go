@@ -13,7 +13,7 @@ import (
 const (
 	maxBatchItems = 512 // keeps one script call to about a millisecond of Redis's time
 	maxStuck      = 64  // workers still waiting on a batch that has timed out
-	// A batch of more than largeBatch items has shared out the cost of a round trip already. Up to
+	// A batch of about largeBatch items has shared out the cost of a round trip already. Up to
 	// overlap of those may be in flight whatever the window, so that Redis works on one while Go
 	// prepares another. That does not pay if they have foldFactor calls for each key.
 	largeBatch, overlap, foldFactor = 32, 3, 8
@@ -97,7 +97,7 @@ func (s *Shard) openBatch() {
 // room returns how many batches may be in flight, counting the first in the queue. One that has
 // waited for a sixteenth of its time may be behind a dead connection, so it gets another.
 func (s *Shard) room() int {
-	if b := s.queue[0]; b.items > largeBatch && !s.folded || b.deadline-s.store.uptime() < s.store.Timeout*15/16 {
+	if b := s.queue[0]; b.items >= largeBatch*3/4 && !s.folded || b.deadline-s.store.uptime() < s.store.Timeout*15/16 {
 		return max(s.window.size, overlap)
 	}
 	return s.window.size

@@ -139,32 +139,46 @@ func TestFarServerGetsCallsAsTheyCome(t *testing.T) {
 	})
 }
 
-func TestSaturatedServerGetsWholeBatches(t *testing.T) {
-	for _, delay := range []time.Duration{0, 500 * time.Microsecond} {
+func TestSaturatedServerGetsLargeBatches(t *testing.T) {
+	for _, delay := range []time.Duration{0, 200 * time.Microsecond} {
 		overRoutes(t, 40, delay, func(t *testing.T, rs []*route) {
 			server := make(chan struct{}, 1)
-			var wg sync.WaitGroup
-			for _, r := range rs { // all at once, so that few ever see the server idle
+			for _, r := range rs {
 				r.server = server
-				for caller := range 8 {
-					wg.Go(func() {
-						for range 20 {
-							if _, err := r.take(t.Context(), fmt.Sprint(caller)); err != nil {
-								t.Error(err)
-							}
+				r.arrivals(t, 1, 0)
+			}
+			var wg sync.WaitGroup
+			for i := range 8 * len(rs) {
+				wg.Go(func() {
+					for range 20 {
+						if _, err := rs[i/8].take(t.Context(), fmt.Sprint(i)); err != nil {
+							t.Error(err)
 						}
-					})
-				}
+					}
+				})
 			}
 			wg.Wait()
-			batches := 0
 			for _, r := range rs {
-				batches += len(r.sent())
-			}
-			if mean := 40 * 8 * 20 / float64(batches); mean < 3 {
-				t.Errorf("%v away, 8 callers an instance went in batches of %.1f", delay, mean)
+				// With one batch in flight, a caller misses at most every other.
+				if sizes := r.sent(); len(sizes) > 2*20+8 {
+					t.Errorf("%v away, 8 callers went in batches of %v", delay, sizes)
+				}
 			}
 		})
+	}
+}
+
+// An instance that starts on a saturated server takes the queue for distance. That must not feed on itself.
+func TestLongSaturationDoesNotOpenTheWindow(t *testing.T) {
+	w, widest := window{size: 1}, 0
+	for now := time.Duration(0); now < 20*routeMemory; {
+		rtt := time.Duration(w.size) * 2 * time.Millisecond // every instance does as this one does
+		now += rtt
+		w.observe(now, rtt, rtt)
+		widest = max(widest, w.size)
+	}
+	if w.distance != 2*time.Millisecond {
+		t.Errorf("the distance grew to %v, and the window to %d", w.distance, widest)
 	}
 }
 

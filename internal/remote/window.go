@@ -14,34 +14,42 @@ const (
 //
 // A long round trip has two causes that call for opposite answers. If the server is far away,
 // waiting for a batch to return doubles a call's latency, so more should be in flight. If it is
-// busy, more and smaller batches make it busier still. The shortest round trip lately is taken to
-// be the distance, and anything well beyond it to be a queue. The window opens only for calls that
+// busy, more and smaller batches make it busier still. The shortest round trip is taken to be the
+// distance, and more than twice that to be a queue. The window opens only for calls that
 // have had to wait: callers who move in step are best left in one batch.
 type window struct {
 	size     int
-	shortest [2]time.Duration // in this period and in the one before
-	period   time.Duration    // the number of this one
-	usual    time.Duration    // a moving average
+	distance time.Duration
+	usual    time.Duration // a moving average of round trips
+
+	// These are for the present period of routeMemory.
+	period   time.Duration // its number
+	shortest time.Duration
+	opened   bool
 }
 
 // observe takes in a batch that was queued for so long, and whose round trip ended at now.
 func (w *window) observe(now, queued, rtt time.Duration) {
-	if w.usual == 0 {
-		w.shortest, w.period, w.usual = [2]time.Duration{rtt, rtt}, now/routeMemory, rtt
+	if w.distance == 0 {
+		w.distance, w.usual, w.shortest, w.period = rtt, rtt, rtt, now/routeMemory
 	}
 	if period := now / routeMemory; period != w.period {
-		w.shortest, w.period = [2]time.Duration{rtt, w.shortest[0]}, period
+		// An open window lengthens round trips itself, and must not pass that off as distance.
+		if !w.opened {
+			w.distance = w.shortest
+		}
+		w.period, w.shortest, w.opened = period, rtt, false
 	}
-	w.shortest[0] = min(w.shortest[0], rtt)
-	distance := min(w.shortest[0], w.shortest[1])
+	w.distance, w.shortest = min(w.distance, rtt), min(w.shortest, rtt)
 
 	// One stall, or the handshake of a new connection, must not count for much.
-	w.usual = min(w.usual+(min(rtt, 3*distance)-w.usual)/8, 2*distance)
+	w.usual = min(w.usual+(min(rtt, 3*w.distance)-w.usual)/8, 3*w.distance)
 	switch {
-	case w.usual > distance*4/3:
+	case w.usual > 2*w.distance:
 		w.size /= 2
-	case queued > distance/4:
+	case queued > w.distance/4:
 		w.size++
 	}
-	w.size = max(min(w.size, int(distance/rttPerBatch), maxWindow), 1)
+	w.size = max(min(w.size, int(w.distance/rttPerBatch), maxWindow), 1)
+	w.opened = w.opened || w.size > 1
 }
