@@ -26,7 +26,7 @@
 --
 -- The reply is Redis's time, and then for each key one of
 --
---   a SHORT value     if that says it all, and the field is the one in the key's first TARGET
+--   a SHORT value     if the key's steps need no more, and its field is the one in their first TARGET
 --   OTHER, two lengths, its field and its value    The value is empty if it cannot be read,
 --                                                  and the field too if the key is missing.
 --
@@ -44,7 +44,8 @@ local KEYS, plan, call, try, pack, read = KEYS, ARGV[1], redis.call, redis.pcall
 -- The caller's time stands unless Redis's clock contradicts it.
 local clock = call('TIME')
 local seconds = clock[1] + 0
-local time, soon = seconds * 1000000 + clock[2], seconds + 1.1
+local time = seconds * 1000000 + clock[2]
+local soon = seconds + 1.1 -- safely past the present, since an expiry is in whole seconds
 local sharedNow, runs, hasTakes, hasAmendments, at = read(HEADER, plan, 1)
 if sharedNow > time or sharedNow < time - TOLERANCE then sharedNow = time end
 

@@ -86,7 +86,7 @@ func (s *Shard) await(ctx context.Context, c *call, into bucket.Decision) (bucke
 			err = <-c.done
 		}
 	}
-	if err != nil {
+	if s.waking.Add(-1); err != nil {
 		return nil, err // the call is not reused: after a timeout a worker may still hold it
 	}
 	into = append(into, c.decision...)
@@ -104,10 +104,11 @@ func (s *Shard) awaitOne(ctx context.Context, c *call) (bucket.Outcome, error) {
 func (c *call) withdrawn() bool { return c.fate.Load() == abandoned && c.verb != amend }
 
 // answer hands the outcome to the caller. It reports whether the caller was still there.
-func (c *call) answer(err error) bool {
+func (s *Shard) answer(c *call, err error) bool {
 	if !c.fate.CompareAndSwap(pending, answered) {
 		return false
 	}
+	s.waking.Add(1)
 	c.done <- err
 	return true
 }
@@ -116,7 +117,9 @@ func (c *call) answer(err error) bool {
 func (s *Shard) giveBack(c *call) {
 	for i := range c.decision {
 		if o := &c.decision[i]; c.err == nil && o.Taken > 0 {
-			s.start(amend, o.Cancel(), c.asks[i])
+			back := &call{verb: amend, asks: c.asks[i : i+1], change: o.Cancel()}
+			back.fate.Store(abandoned) // nobody waits for it
+			s.enqueue(back)
 		}
 	}
 }

@@ -12,6 +12,7 @@ import (
 
 const (
 	maxBatchItems = 512 // keeps one script call to about a millisecond of Redis's time
+	maxYields     = 256 // by a worker, between two batches
 	maxStuck      = 64  // workers still waiting on a batch that has timed out
 	// A batch of about largeBatch items has shared out the cost of a round trip already. Up to
 	// overlap of those may be in flight whatever the window, so that Redis works on one while Go
@@ -27,6 +28,7 @@ type Shard struct {
 	server server       // the server's own client, if it is known
 	wake   chan bool    // to an idle worker: true to work, false to exit
 	offset atomic.Int64 // Redis's clock less ours, never an overestimate
+	waking atomic.Int32 // callers that have an answer and have not run yet
 	health
 
 	mu       sync.Mutex
@@ -57,7 +59,7 @@ func newShard(store *Store, own server) *Shard {
 
 func (s *Shard) enqueue(c *call) {
 	if s.store.closed.Load() {
-		c.answer(bucket.ErrClosed)
+		s.answer(c, bucket.ErrClosed)
 		return
 	}
 	s.mu.Lock()
@@ -129,13 +131,22 @@ func (s *Shard) work() {
 			return
 		}
 		t.deliver(s, rtt)
-		if calls := len(b.calls); (s.recycle(b) || calls > 1) && (calls <= largeBatch || calls < foldFactor*keys) {
-			// The callers just woken are likely to call again: let them fill the next batch.
-			// The scheduler often returns from one yield before most of them have run.
-			runtime.Gosched()
-			runtime.Gosched()
+		calls := len(b.calls)
+		othersQueued := s.recycle(b)
+		// A crowd on a few keys takes longer to wake than Redis takes to answer it.
+		if crowd := calls > largeBatch && calls >= foldFactor*keys; !crowd && (calls > 1 || othersQueued) {
+			s.letCallersRun()
 		}
 	}
+}
+
+// letCallersRun gives the callers who have just been answered the chance to join the next batch,
+// as those in a loop will. One who just misses it waits a whole round trip, or starts another batch.
+func (s *Shard) letCallersRun() {
+	for i := 0; i < maxYields && s.waking.Load() > 0; i++ {
+		runtime.Gosched()
+	}
+	runtime.Gosched() // for the last one to call again
 }
 
 // take returns the next batch, waiting for one, or nil if the worker is no longer wanted.
@@ -228,7 +239,7 @@ func (s *Shard) watch() {
 		s.store.Metrics.Errors.Add(1)
 		s.failed(f.Cause, &b.calls[0].asks[0])
 		for _, c := range b.calls {
-			c.answer(f)
+			s.answer(c, f)
 		}
 	}
 }

@@ -215,7 +215,7 @@ func (t *trip) deliver(s *Shard, rtt time.Duration) {
 	}
 	for _, p := range t.plans {
 		for _, c := range p.calls {
-			if !c.answer(c.err) {
+			if !s.answer(c, c.err) {
 				s.giveBack(c)
 			}
 		}

@@ -15,7 +15,7 @@ const (
 // A long round trip has two causes that call for opposite answers. If the server is far away,
 // waiting for a batch to return doubles a call's latency, so more should be in flight. If it is
 // busy, more and smaller batches make it busier still. The shortest round trip is taken to be the
-// distance, and more than twice that to be a queue. The window opens only for calls that
+// distance, and anything well beyond it to be a queue. The window opens only for calls that
 // have had to wait: callers who move in step are best left in one batch.
 type window struct {
 	size     int
@@ -45,7 +45,7 @@ func (w *window) observe(now, queued, rtt time.Duration) {
 	// One stall, or the handshake of a new connection, must not count for much.
 	w.usual = min(w.usual+(min(rtt, 3*w.distance)-w.usual)/8, 3*w.distance)
 	switch {
-	case w.usual > 2*w.distance:
+	case w.usual > w.distance*5/3:
 		w.size /= 2
 	case queued > w.distance/4:
 		w.size++
