@@ -252,11 +252,13 @@ func TestPolicies(t *testing.T) {
 	inBubble(t, func(b bubble) {
 		ls := append(b.fleet(1, tb.WithFallback(tb.FailClosed)), b.fleet(1)...)
 		equal(b, "FleetSize", ls[1].Stats().FleetSize, 1)
+		r := must(ls[0].Reserve(ctx, 0, tb.Request{Key: "k", Limit: tb.PerDay(10), N: 1}))
 		b.fail(ls...)
+		noError(b, r.Settle(ctx, 3))
 		_, err := ls[0].Allow(ctx, "k", tb.PerDay(10))
 		isError(b, err, tb.ErrUnavailable)
 		b.restore(ls...)
-		equal(b, "admitted afterwards", admitted(20, "k", tb.PerDay(10), ls[0]), 10)
+		equal(b, "admitted afterwards", admitted(20, "k", tb.PerDay(10), ls[0]), 7)
 	})
 }
 

@@ -67,7 +67,8 @@ func (l *Limiter) merge(reqs []Request, asks []bucket.Ask) ([]bucket.Ask, error)
 
 func indexOf(asks []bucket.Ask, key string) int {
 	for i := range asks { // slices.IndexFunc would copy each ask
-		if asks[i].Key == key {
+		// Keys tend to differ at their ends, and one byte is much cheaper to compare than a string.
+		if k := asks[i].Key; len(k) == len(key) && k[len(k)-1] == key[len(k)-1] && k == key {
 			return i
 		}
 	}

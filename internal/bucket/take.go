@@ -57,8 +57,8 @@ func (d Decision) Delay() (delay int64) {
 // Each bucket is charged now, and as if it were alone: a wait on one holds no place on the others.
 func Take(states []State, asks []Ask, into Decision) (Decision, error) {
 	d := slices.Grow(into, len(asks))[:len(asks)]
-	clear(d)
 	for i := range asks {
+		d[i] = Outcome{}
 		d[i].State = states[i]
 		if err := d[i].quote(&asks[i]); err != nil {
 			return nil, err

@@ -83,8 +83,10 @@ func (g *Guard) FleetSize() int64 {
 
 // Take grants all of the asks or none, as bucket.Take does.
 func (g *Guard) Take(ctx context.Context, asks []bucket.Ask, into bucket.Decision) (bucket.Decision, error) {
-	if groups := split(asks, g.Store.Group); groups != nil {
-		return g.spread(ctx, groups)
+	if len(asks) > 1 {
+		if groups := split(asks, g.Store.Group); groups != nil {
+			return g.spread(ctx, groups)
+		}
 	}
 	d, err := g.takeGroup(ctx, asks, into)
 	if err != nil && errors.Is(err, remote.ErrSplit) {
@@ -98,6 +100,9 @@ func (g *Guard) takeGroup(ctx context.Context, asks []bucket.Ask, into bucket.De
 	shard := g.Store.Shard(asks[0].Key)
 	switch {
 	case shard.Phase() == remote.Down:
+		if d := g.takePlain(shard, asks, into); d != nil {
+			return d, nil
+		}
 		return g.takeWithout(shard, asks, into, owed)
 	case g.behind(shard, asks):
 		return g.takeFromBoth(ctx, shard, asks, into)
@@ -108,8 +113,7 @@ func (g *Guard) takeGroup(ctx context.Context, asks []bucket.Ask, into bucket.De
 // behind reports whether Redis may not yet know what the fleet spent in an outage. That holds for
 // a shard that is rejoining, and for a key that a failover has moved off a shard that is not Up.
 func (g *Guard) behind(shard *remote.Shard, asks []bucket.Ask) bool {
-	return g.InFallback() && !g.config.AdmitAll && !g.config.RefuseAll &&
-		(shard.Phase() == remote.Rejoining || g.anyLedger(asks, (*ledger).inOutage))
+	return g.InFallback() && g.enforces() && (shard.Phase() == remote.Rejoining || g.anyLedger(asks, (*ledger).inOutage))
 }
 
 func (g *Guard) takeFromRedis(ctx context.Context, shard *remote.Shard, asks []bucket.Ask, into bucket.Decision) (bucket.Decision, error) {

@@ -66,11 +66,14 @@ func (l *ledger) owe(tokens float64, o *bucket.Outcome) {
 // refill from their shares. So a share forgives that much later.
 func (l *ledger) forgive(share *bucket.State, scale int64, lag time.Duration) {
 	r := share.Rule
-	missing := r.Sub(r.Cap, share.Balance)
+	parts := float64(r.Cap.Part - share.Balance.Part)
 	if scale > 1 && !r.Own {
-		missing = r.Add(missing, r.Earned(lag.Microseconds()))
+		parts += float64(lag.Microseconds()) * float64(r.Gain)
 	}
-	l.owed = min(l.owed, r.Float(missing)/float64(scale))
+	missing := float64(r.Cap.Whole-share.Balance.Whole) + parts/float64(r.Unit)
+	if l.owed*float64(scale) > missing {
+		l.owed = missing / float64(scale)
+	}
 }
 
 // lowerCeiling enters a charge that Redis may or may not have had. As a ceiling on the balance it

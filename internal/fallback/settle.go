@@ -76,7 +76,7 @@ func (g *Guard) closeLedger(key string) (t bucket.Target, bill bucket.Bill, ok b
 
 	owed := share.Rule.Amount(min(max(l.owed, -bucket.MaxDebt), bucket.MaxDebt))
 	bill = bucket.Bill{Ceiling: l.seen.At(share.Stamp).Balance, Owed: owed, Floor: -bucket.MaxDebt}
-	if !g.config.Divide && !g.config.AdmitAll && !g.config.RefuseAll {
+	if g.enforces() && !g.config.Divide {
 		// Every instance was meant to have the whole limit, so what they spent is not a debt.
 		bill.Floor = max(min(share.Balance.Whole, 0), bill.Floor)
 	}

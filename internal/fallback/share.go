@@ -20,12 +20,43 @@ const (
 	paid                      // it is about to run in Redis too
 )
 
+// enforces reports whether the policy decides calls on a bucket in this process.
+func (g *Guard) enforces() bool { return !g.config.AdmitAll && !g.config.RefuseAll }
+
 // scale is what a token costs in a share.
 func (g *Guard) scale() int64 {
 	if !g.config.Divide {
 		return 1
 	}
 	return g.FleetSize()
+}
+
+// takePlain is a short cut for most calls of an outage: one ask that is granted at once, on a key that
+// already owes tokens under the same limit. For any other call it does nothing and returns nil.
+func (g *Guard) takePlain(shard *remote.Shard, asks []bucket.Ask, into bucket.Decision) bucket.Decision {
+	a, scale := &asks[0], g.scale()
+	if len(asks) > 1 || a.N == 0 || a.Ahead > 0 || !g.enforces() {
+		return nil
+	}
+	e := g.table.TryLock(a.Key)
+	if e == nil {
+		return nil
+	}
+	defer e.Unlock()
+	l := e.Extra
+	if l == nil || l.owed <= 0 || l.shard != shard || l.seen.Rule != a.Rule || e.PlainRule() != a.Rule {
+		return nil
+	}
+	taken, left := e.TakePlain(a.Now, a.N*scale, a.N*scale)
+	if taken == 0 {
+		return nil
+	}
+	into = append(into, bucket.Outcome{})
+	o, stamp := &into[0], e.Load().Stamp
+	o.State.Rule, o.State.Balance, o.State.Stamp, o.State.Due = a.Rule, left, stamp, stamp
+	o.Allowed, o.Fallback, o.Taken, o.Scale, o.PrevDue = true, true, a.N, scale, stamp
+	l.owe(float64(a.N), o)
+	return into
 }
 
 func (g *Guard) takeFromShare(shard *remote.Shard, asks []bucket.Ask, into bucket.Decision, how billing) (bucket.Decision, error) {
