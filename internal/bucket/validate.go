@@ -1,4 +1,4 @@
-// Package bucket is the exact arithmetic of a token bucket, and the validation that every backend
+// Package bucket is the exact arithmetic of a token bucket, and the bounds and errors that every backend
 // shares. It has no clock, lock or I/O. Times and durations are whole microseconds.
 //
 // [Take] and [Amend] are the two ways to change a bucket. script.lua does the same in Redis, in

@@ -57,17 +57,22 @@ func (w *waiter) book(o *bucket.Outcome, turn int64) {
 	w.isBooked, w.booking, w.cancel, w.turn = true, *o, o.Cancel(), turn
 }
 
-// addBooked adds a waiter that has booked for itself. Several that did so at once may come in any order.
+// addBooked adds a waiter that has booked for itself.
 func (q *queue) addBooked(w *waiter, o *bucket.Outcome) {
 	w.book(o, w.arrived+o.Wait)
-	i := len(q.booked)
-	for i > 0 && q.booked[i-1].cancel.Due > w.cancel.Due {
-		i--
-	}
-	if i == len(q.booked) {
+	if q.insertBooked(0, w); q.booked[len(q.booked)-1] == w {
 		q.seen, q.seenAt = *o, w.arrived
 	}
-	q.booked = slices.Insert(q.booked, i, w)
+}
+
+// insertBooked puts the waiters of one take in their place, at an index or after it. Takes that
+// were in flight together may come back in any order.
+func (q *queue) insertBooked(from int, ws ...*waiter) {
+	i := len(q.booked)
+	for i > from && q.booked[i-1].cancel.Due > ws[0].cancel.Due {
+		i--
+	}
+	q.booked = slices.Insert(q.booked, i, ws...)
 }
 
 func (q *queue) addWaiting(w *waiter, rule *bucket.Rule) {

@@ -134,7 +134,8 @@ func (q *queue) bookOrLook() bool {
 		ask.Ahead += w.n
 	}
 	ask.N = group[len(group)-1].n
-	alone := len(q.booked) == 0 && len(group) == 1
+	before := len(q.booked)
+	alone := before == 0 && len(group) == 1
 	if alone {
 		ask.MaxWait = patience(group[0].deadline)
 	}
@@ -145,7 +146,7 @@ func (q *queue) bookOrLook() bool {
 			q.fail(w, err)
 		}
 	case o.Allowed:
-		q.book(group, &o)
+		q.book(group, &o, before)
 	case alone:
 		q.refuse(group[0], o.Wait)
 	}
@@ -176,8 +177,9 @@ func (q *queue) nextGroup() (group []*waiter) {
 	return group
 }
 
-// book gives each of a group its turn within the take that was granted to them all.
-func (q *queue) book(group []*waiter, o *bucket.Outcome) {
+// book gives each of a group its turn within the take that was granted to them all. They go
+// behind the waiters that were booked before it, who number before.
+func (q *queue) book(group []*waiter, o *bucket.Outcome, before int) {
 	last := group[len(group)-1]
 	q.waiting = q.waiting[slices.Index(q.waiting, last)+1:]
 	ahead, prevDue, lastWait := -o.Taken, o.PrevDue, o.WaitFor(-last.n, last.n)
@@ -191,7 +193,7 @@ func (q *queue) book(group []*waiter, o *bucket.Outcome) {
 		}
 		ahead, prevDue = ahead+w.n, w.cancel.Due
 	}
-	q.booked = append(q.booked, group...)
+	q.insertBooked(before, group...)
 }
 
 // outdated reports whether the bucket has changed so that the bookings no longer suit it.
