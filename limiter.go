@@ -72,7 +72,7 @@ func newLimiter(c config) *Limiter {
 
 // Allow takes one token if the bucket has one.
 func (l *Limiter) Allow(ctx context.Context, key string, limit Limit) (r Result, err error) {
-	if !l.allowPlain(ctx, &r, key, limit, 1, 1) {
+	if l.local == nil || !l.allowPlain(ctx, &r, key, limit, 1, 1) {
 		err = l.allowNow(ctx, &r, key, limit, 1, false)
 	}
 	return r, err
@@ -80,7 +80,7 @@ func (l *Limiter) Allow(ctx context.Context, key string, limit Limit) (r Result,
 
 // AllowN takes n tokens if the bucket has that many. A cost of 0 is always allowed.
 func (l *Limiter) AllowN(ctx context.Context, key string, limit Limit, n int64) (r Result, err error) {
-	if !l.allowPlain(ctx, &r, key, limit, n, n) {
+	if l.local == nil || !l.allowPlain(ctx, &r, key, limit, n, n) {
 		err = l.allowNow(ctx, &r, key, limit, n, false)
 	}
 	return r, err
@@ -89,7 +89,7 @@ func (l *Limiter) AllowN(ctx context.Context, key string, limit Limit, n int64) 
 // AllowUpTo takes as many tokens as there are, at most n. [Result.Taken] says how many.
 // With none to take the call is denied, and RetryAfter is the time until there is one.
 func (l *Limiter) AllowUpTo(ctx context.Context, key string, limit Limit, n int64) (r Result, err error) {
-	if !l.allowPlain(ctx, &r, key, limit, min(n, 1), n) {
+	if l.local == nil || !l.allowPlain(ctx, &r, key, limit, min(n, 1), n) {
 		err = l.allowNow(ctx, &r, key, limit, n, true)
 	}
 	return r, err

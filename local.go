@@ -26,7 +26,7 @@ func NewLocal(opts ...Option) (*Limiter, error) {
 // allowPlain is a short cut for a local bucket that is already under the call's limit, which is therefore
 // valid. It reports false, having done nothing, for any other call.
 func (l *Limiter) allowPlain(ctx context.Context, r *Result, key string, limit Limit, least, most int64) bool {
-	if l.local == nil || l.config.ownClock != nil || l.config.observe != nil || l.switches.watching(key) || l.ready(ctx) != nil {
+	if l.config.ownClock != nil || l.config.observe != nil || l.switches.watching(key) || l.ready(ctx) != nil {
 		return false
 	}
 	now := l.config.clocks.Buckets.Now()

@@ -85,22 +85,25 @@ func (c *counts) mine() *stripe {
 	return &c[uint64(uintptr(unsafe.Pointer(&here))>>11)*0x9e3779b97f4a7c15>>58] //nolint:gosec // the address is only hashed
 }
 
-// add counts a decision. One that the fallback had any part in is the fallback's.
 func (c *counts) add(d bucket.Decision, err error) {
-	var source Source
-	for i := range d {
-		if i == 0 || d[i].Fallback {
-			source = sourceOf(&d[i])
-		}
-	}
 	switch s := c.mine(); {
 	case err != nil:
 		s.errors.Add(1)
 	case d[0].Shielded:
 		s.shielded.Add(1)
 	case d.Granted():
-		s.allowed[source].Add(1)
+		s.allowed[sourceOfAll(d)].Add(1)
 	default:
-		s.denied[source].Add(1)
+		s.denied[sourceOfAll(d)].Add(1)
 	}
+}
+
+// sourceOfAll counts a decision that the fallback had any part in as the fallback's.
+func sourceOfAll(d bucket.Decision) Source {
+	for i := range d {
+		if d[i].Fallback {
+			return SourceFallback
+		}
+	}
+	return sourceOf(&d[0])
 }
