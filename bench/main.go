@@ -53,6 +53,9 @@ func main() {
 	for _, s := range scenarios() {
 		if s.contestants = peers(s.contestants); wanted.MatchString(s.name) {
 			w := s.workload()
+			if s.ceiling {
+				s.contestants = append(s.contestants, ceiling(s, w))
+			}
 			results = append(results, interleave(s, *rounds, func(c contestant) sample { return r.measure(s, w, c, *length) }))
 			results[len(results)-1].printDetail(out)
 		}

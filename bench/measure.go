@@ -103,12 +103,16 @@ func (r *rig) measure(s scenario, w workload, c contestant, length time.Duration
 	if c.name == leased.name { // long enough for leases to end and be renewed
 		length, warmOrder = 6*length, w.order
 	}
-	warmUp, _ := drive(fleet, s.callers(), warmOrder, length/2, 16)
+	batch := 1
+	if c.name == ceilingName {
+		batch = s.ceilingBatch()
+	}
+	warmUp, _ := drive(fleet, s.callers()/batch, warmOrder, length/2, 16)
 	runtime.GC()
 
 	stride := 1 + warmUp.decided/25_000
 	cpu, allocs := redisCPU(nodes), mallocs()
-	t, took := drive(fleet, s.callers(), w.order, length, stride)
+	t, took := drive(fleet, s.callers()/batch, w.order, length, stride)
 	cpu, allocs = redisCPU(nodes)-cpu, mallocs()-allocs
 
 	wrong := t.admitted != t.decided
@@ -116,7 +120,7 @@ func (r *rig) measure(s scenario, w workload, c contestant, length time.Duration
 		n := warmUp.admitted + t.admitted
 		wrong = n < q.burst || n > q.burst+int(time.Since(opened)/q.every)
 	}
-	n := float64(max(t.decided, 1))
+	n := float64(max(t.decided*batch, 1))
 	return sample{n / took.Seconds(), quantile(t.latencies, 0.5), quantile(t.latencies, 0.99), cpu * 1e6 / n, allocs / n, float64(t.failed) / (n + float64(t.failed)), wrong}
 }
 

@@ -18,7 +18,7 @@ type result struct {
 // best returns the peer with the most decisions a second among those that pass a test, or 0 if none does.
 func (r result) best(among func(contestant) bool) (best int) {
 	for i := 1; i < len(r.medians); i++ {
-		if among(r.contestants[i]) && (best == 0 || r.medians[i].perSecond > r.medians[best].perSecond) {
+		if c := r.contestants[i]; c.name != ceilingName && among(c) && (best == 0 || r.medians[i].perSecond > r.medians[best].perSecond) {
 			best = i
 		}
 	}
@@ -29,9 +29,13 @@ func anyone(contestant) bool { return true }
 
 // ratios returns the ratio of our figure to a peer's in each round, sorted. A machine's
 // speed can change between rounds, so a ratio of medians could compare different machines.
-func (r result) ratios(peer int, figure func(sample) float64) (ratios []float64) {
-	for round, ours := range r.runs[0] {
-		ratios = append(ratios, figure(ours)/figure(r.runs[peer][round]))
+func (r result) ratios(peer int, figure func(sample) float64) []float64 {
+	return r.ratiosOf(0, peer, figure)
+}
+
+func (r result) ratiosOf(contestant, peer int, figure func(sample) float64) (ratios []float64) {
+	for round, run := range r.runs[contestant] {
+		ratios = append(ratios, figure(run)/figure(r.runs[peer][round]))
 	}
 	slices.Sort(ratios)
 	return ratios
@@ -85,19 +89,22 @@ func (r result) printDetail(w io.Writer) {
 }
 
 func printSummary(w io.Writer, results []result) {
-	printf(w, "| Work | Decisions/s | Fastest peer | Against it | Against the fastest token bucket | Target |\n|---|--:|---|--:|--:|---|\n")
+	printf(w, "| Work | Decisions/s | Fastest peer | Against it | Against the fastest token bucket | The ceiling against the fastest peer | Target |\n|---|--:|---|--:|--:|--:|---|\n")
 	for _, r := range results {
-		if len(r.medians) < 2 {
+		if r.best(anyone) == 0 {
 			continue
 		}
-		us, best, againstBucket, target := r.medians[0], r.best(anyone), "", ""
+		us, best, againstBucket, most, target := r.medians[0], r.best(anyone), "", "", ""
 		if bucket := r.best(contestant.isBucket); bucket > 0 {
 			againstBucket = short(middle(r.ratios(bucket, perSecond))) + "x"
+		}
+		if r.ceiling {
+			most = short(middle(r.ratiosOf(len(r.runs)-1, best, perSecond))) + "x"
 		}
 		if r.target > 0 {
 			target = fmt.Sprintf("%gx: %s", r.target, verdict(r.ratio() >= r.target && !us.wrong))
 		}
-		printf(w, "| %s | %s | %s | %s | %s | %s |\n", r.name, short(us.perSecond), r.contestants[best].name, r.spread(best, perSecond), againstBucket, target)
+		printf(w, "| %s | %s | %s | %s | %s | %s | %s |\n", r.name, short(us.perSecond), r.contestants[best].name, r.spread(best, perSecond), againstBucket, most, target)
 	}
 	printf(w, "\n")
 }

@@ -42,6 +42,7 @@ type scenario struct {
 	zipf        bool
 	drained     bool
 	warm        bool    // every key is used once beforehand
+	ceiling     bool    // measure that too
 	target      float64 // for the ratio of ours to the best; 0 for none
 	contestants []contestant
 }
@@ -65,13 +66,13 @@ func scenarios() (list []scenario) {
 	const keys = 10_000
 	inProcess, ours := []contestant{sethvargo, throttledMemory, timeRateMap}, versus(shared, redisPeers)
 	for _, s := range shapes {
-		list = append(list, scenario{name: "Uniform, " + s.String(), shape: s, keys: keys, target: 2, contestants: ours})
+		list = append(list, scenario{name: "Uniform, " + s.String(), shape: s, keys: keys, ceiling: true, target: 2, contestants: ours})
 	}
 	for _, s := range shapes {
-		list = append(list, scenario{name: "Uniform, 1 ms away, " + s.String(), site: distant, shape: s, keys: keys, target: 2, contestants: ours})
+		list = append(list, scenario{name: "Uniform, 1 ms away, " + s.String(), site: distant, shape: s, keys: keys, ceiling: true, target: 2, contestants: ours})
 	}
 	for _, s := range shapes {
-		list = append(list, scenario{name: "Zipf, " + s.String(), shape: s, keys: keys, zipf: true, target: 2, contestants: ours})
+		list = append(list, scenario{name: "Zipf, " + s.String(), shape: s, keys: keys, zipf: true, ceiling: true, target: 2, contestants: ours})
 	}
 	list[len(list)-1].target = 3
 	for _, s := range shapes[:3] {
@@ -80,9 +81,9 @@ func scenarios() (list []scenario) {
 	sharded := shape{8, 32}
 	return append(list,
 		scenario{name: "Ring, 8 x 32", site: ring, shape: sharded, keys: keys, target: 2, contestants: []contestant{shared, redisRate, ululeLimiter}}, // it has no AutoPipeline
-		scenario{name: "Cluster, 8 x 32", site: cluster, shape: sharded, keys: keys, target: 1.5, contestants: ours},
+		scenario{name: "Cluster, 8 x 32", site: cluster, shape: sharded, keys: keys, ceiling: true, target: 1.5, contestants: ours},
 		scenario{name: "Cluster with hash tags, 8 x 32", site: cluster, shape: sharded, keys: keys, target: 1.5, contestants: versus(tagged, redisPeers)},
-		scenario{name: "A million keys, mostly new, 32 x 16", shape: typical, keys: 1_000_000, target: 1.5, contestants: ours},
+		scenario{name: "A million keys, mostly new, 32 x 16", shape: typical, keys: 1_000_000, ceiling: true, target: 1.5, contestants: ours},
 		scenario{name: "One key, 32 x 16", shape: typical, keys: 1, contestants: ours},
 		scenario{name: "One drained key, flooded, 32 x 16", shape: typical, keys: 1, drained: true, contestants: ours},
 		scenario{name: "Three limits at once, 32 x 16", shape: typical, keys: keys, target: 2, contestants: []contestant{allowAll, thrice(redisRate)}},
