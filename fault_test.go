@@ -3,13 +3,14 @@ package tokenbucket_test
 // Faults of real servers. These run in real time, so they wait for conditions and assert on counts.
 
 import (
+	"context"
 	"fmt"
-	"os"
-	"regexp"
+	"io"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 
@@ -137,38 +138,6 @@ func TestLostRepliesUnderLoad(t *testing.T) {
 	d.finish(10) // each lost reply is a call that was sent and never answered
 }
 
-// documented returns the part of docs/redis.md that a pattern captures.
-func documented(pattern string) string {
-	return string(regexp.MustCompile(pattern).FindSubmatch(must(os.ReadFile("docs/redis.md")))[1])
-}
-
-func documentedUser() string {
-	return "user limiter on >pw " + documented(`ACL SETUSER limiter on >\S+ (.*)`)
-}
-
-func TestDocumentedACL(t *testing.T) {
-	t.Parallel()
-	server := startRedis(t, documentedUser())
-	e := openOn(t, func() redis.UniversalClient {
-		return redis.NewClient(&redis.Options{Addr: server.Addr, Username: "limiter", Password: "pw"})
-	})
-	e.prefix = "tb:"
-	d := startDrill(e, "k")
-	l := d.instances[0]
-	noError(t, server.Admin.ScriptFlush(ctx).Err())
-	for _, lim := range []tb.Limit{tb.PerSecond(1), tb.PerDay(5)} {
-		equal(t, "Source", must(l.Allow(ctx, "other", lim)).Source, tb.SourceRedis)
-	}
-	noError(t, l.Reset(ctx, "other"))
-	equal(t, "RedisErrors", l.Stats().RedisErrors, 0)
-
-	noError(t, server.Admin.Do(ctx, "acl", "setuser", "limiter", "off").Err())
-	noError(t, server.Admin.Do(ctx, "client", "kill", "user", "limiter").Err())
-	d.outage()
-	noError(t, server.Admin.Do(ctx, "acl", "setuser", "limiter", "on").Err())
-	d.finish(0)
-}
-
 func TestForbiddenFleetKeyChargesNothingTwice(t *testing.T) {
 	server := startRedis(t, "user default on nopass ~* +@all -@sortedset")
 	l, lim := openOn(t, clientsOf(server.Addr)).instance(), limit(10, 1, sec)
@@ -224,19 +193,54 @@ func TestClusterShardHangs(t *testing.T) {
 	d.finish(0)
 }
 
+// Two instances go on seeing the old topology for a while after the first has the new one.
 func TestClusterFailover(t *testing.T) {
-	t.Parallel()
-	const timeout = "cluster-node-timeout 1500"
-	cluster := started(t, func() (*servers.Cluster, error) { return servers.StartCluster(timeout) })
-	e := openOn(t, clientsOf(cluster.Addrs()...))
-	healthy := keyAwayFrom(e, cluster, "k")
-	owner, _ := cluster.Owner(e.prefix + "k")
-	must(cluster.AddReplica(owner, timeout))
-	d := startDrill(e, "k")
-	owner.Kill()
-	d.await("fallback begins", func(s tb.Stats) bool { return s.InFallback })
-	d.unharmed(healthy)
-	d.finish(0)
+	for _, signal := range []string{"KILL", "STOP"} {
+		t.Run(signal, func(t *testing.T) {
+			t.Parallel()
+			const timeout = "cluster-node-timeout 1500"
+			cluster := started(t, func() (*servers.Cluster, error) { return servers.StartCluster(timeout) })
+			var promoted atomic.Pointer[time.Time]
+			var clients int
+			e := openOn(t, func() redis.UniversalClient {
+				client := redis.NewClusterClient(&redis.ClusterOptions{Addrs: cluster.Addrs()})
+				if clients++; clients > 2 { // after the env's own and the first instance's
+					client.OnNewNode(func(node *redis.Client) { node.AddHook(&lateNews{promoted: &promoted}) })
+				}
+				return client
+			})
+			healthy := keyAwayFrom(e, cluster, "k")
+			owner, _ := cluster.Owner(e.prefix + "k")
+			replica := must(cluster.AddReplica(owner, timeout))
+			d := startDrill(e, "k")
+			noError(t, owner.Signal(signal))
+			promoted.Store(new(time.Now().Add(time.Hour)))
+			d.await("fallback begins", func(s tb.Stats) bool { return s.InFallback })
+			d.unharmed(healthy)
+			noError(t, replica.AwaitInfo("role:master"))
+			promoted.Store(new(time.Now()))
+			d.finish(0)
+		})
+	}
+}
+
+// lateNews fails a client's requests for the topology until 1.5 s after a promotion.
+type lateNews struct {
+	hook
+	promoted *atomic.Pointer[time.Time]
+}
+
+func (h *lateNews) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
+	return next
+}
+
+func (h *lateNews) ProcessHook(next redis.ProcessHook) redis.ProcessHook {
+	return func(ctx context.Context, cmd redis.Cmder) error {
+		if at := h.promoted.Load(); cmd.Name() == "cluster" && at != nil && time.Since(*at) < 1500*ms {
+			return io.ErrUnexpectedEOF
+		}
+		return next(ctx, cmd)
+	}
 }
 
 func TestRingShardDies(t *testing.T) {
@@ -262,7 +266,7 @@ func TestReshardLosesAndDoublesNothing(t *testing.T) {
 	user := documentedUser() + " " + documented("On Cluster add `(.*?)`")
 	cluster := started(t, func() (*servers.Cluster, error) { return servers.StartCluster(user) })
 	e := openOn(t, func() redis.UniversalClient {
-		return redis.NewClusterClient(&redis.ClusterOptions{Addrs: cluster.Addrs(), Username: "limiter", Password: "pw"})
+		return redis.NewClusterClient(&redis.ClusterOptions{Addrs: cluster.Addrs(), Username: "limiter", Password: "pw", ReadOnly: true})
 	})
 	e.prefix = "tb:"
 	l, lim := e.instance(), limit(1e9, 1, sec)

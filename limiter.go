@@ -44,6 +44,8 @@ type Limiter struct {
 
 // New returns a Limiter whose buckets are in Redis. It borrows the client, which may be a single
 // server's, Sentinel's, a Cluster's or a Ring's, and works even if Redis is down at the time.
+//
+// If the client uses TLS, it gets a hook that notices when the server has closed an idle connection.
 func New(client redis.UniversalClient, opts ...Option) (*Limiter, error) {
 	if v := reflect.ValueOf(client); client == nil || v.Kind() == reflect.Pointer && v.IsNil() {
 		return nil, bucket.Invalid("client must not be nil")
@@ -57,9 +59,8 @@ func New(client redis.UniversalClient, opts ...Option) (*Limiter, error) {
 	}
 	l := newLimiter(c)
 	l.redis = hot.New(fallback.New(fallback.Config{
-		Config:     remote.Config{Client: client, Script: script, Prefix: c.prefix, HashTags: c.hashTags, Timeout: c.timeout, Clock: c.clocks.Buckets},
-		Background: c.clocks.Background, Logger: c.logger, MaxKeys: c.maxKeys, FleetSize: c.fleetSize,
-		Divide: c.fallback == FallbackShare, AdmitAll: c.fallback == FailOpen, RefuseAll: c.fallback == FailClosed,
+		Config: remote.Config{Client: client, Script: script, Prefix: c.prefix, HashTags: c.hashTags, Timeout: c.timeout, Clock: c.clocks.Buckets},
+		Policy: policies[c.fallback], Background: c.clocks.Background, Logger: c.logger, MaxKeys: c.maxKeys, FleetSize: c.fleetSize,
 	}), c.clocks.Buckets, c.lease)
 	return l, nil
 }
@@ -175,8 +176,8 @@ func (l *Limiter) Reset(ctx context.Context, key string) error {
 	return l.redis.Reset(ctx, key)
 }
 
-// Close releases waiters with [ErrClosed], returns leases, tries to charge Redis for any outage
-// and stops all background work. It leaves the client open. Later calls get ErrClosed.
+// Close releases waiters with [ErrClosed], returns leases, spends up to two seconds charging
+// Redis for any outage, and stops all background work. It leaves the client open. Later calls get ErrClosed.
 func (l *Limiter) Close() error {
 	l.closing.Do(func() {
 		l.closed.Store(true)

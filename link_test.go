@@ -8,14 +8,19 @@ import (
 	"net"
 	"sync"
 	"sync/atomic"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"github.com/redis/go-redis/v9/maintnotifications"
 )
 
 // A link is a network between clients and Redis that a test can break.
 type link struct {
 	dial func(addr string) (net.Conn, error)
 
-	hung      atomic.Bool // what clients send vanishes
-	loseReply atomic.Bool // the next script call on the key "k" runs, but its connection closes before the reply is read
+	distance  time.Duration // of a round trip; set it before anything is sent
+	hung      atomic.Bool   // what clients send vanishes
+	loseReply atomic.Bool   // the next script call on the key "k" runs, but its connection closes before the reply is read
 
 	mu    sync.Mutex
 	down  bool
@@ -26,7 +31,16 @@ func overTCP() *link {
 	return &link{dial: func(addr string) (net.Conn, error) { return net.Dial("tcp", addr) }}
 }
 
+// newClientWith returns one that dials through the link. It does not ask for maintenance notifications,
+// since go-redis holds a mutex for that round trip, which would stop a bubble's clock.
+func (l *link) newClientWith(options redis.Options) *redis.Client {
+	options.Addr, options.Dialer = "127.0.0.1:0", l.Dial
+	options.MaintNotificationsConfig = &maintnotifications.Config{Mode: maintnotifications.ModeDisabled}
+	return redis.NewClient(&options)
+}
+
 func (l *link) Dial(_ context.Context, _, addr string) (net.Conn, error) {
+	time.Sleep(4 * l.distance) // for TCP, TLS and the step that newClientWith leaves out
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.down {
@@ -65,13 +79,21 @@ type linkConn struct {
 }
 
 func (c *linkConn) Write(p []byte) (int, error) {
-	if c.link.hung.Load() {
+	if time.Sleep(c.link.distance); c.link.hung.Load() {
 		return len(p), nil
 	}
 	if bytes.Contains(p, []byte(":k\r\n")) && c.link.loseReply.Swap(false) {
 		c.doomed = true
 	}
 	return c.Conn.Write(p)
+}
+
+// SetWriteDeadline is where a pipe shows that it is closed. A socket would give an EOF.
+func (c *linkConn) SetWriteDeadline(t time.Time) error {
+	if c.Conn.SetWriteDeadline(t) != nil {
+		return io.EOF
+	}
+	return nil
 }
 
 func (c *linkConn) Read(p []byte) (int, error) {

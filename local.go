@@ -19,7 +19,7 @@ func NewLocal(opts ...Option) (*Limiter, error) {
 		return nil, err
 	}
 	l := newLimiter(c)
-	l.local = memory.New[struct{}](c.maxKeys, c.clocks.Buckets)
+	l.local = memory.New[struct{}](c.maxKeys, c.clocks.Buckets, nil)
 	return l, nil
 }
 

@@ -77,6 +77,23 @@ func TestFloodOfKeysGivesNoNewBurst(t *testing.T) {
 	}
 }
 
+func TestLongKeysHaveABudget(t *testing.T) {
+	l, lim := open(t, onLocal).instance(tb.WithMaxKeys(100_000)), tb.PerHour(2)
+	long := func(i int) string { return fmt.Sprintf("%4096d", i) }
+	for i := range 1000 {
+		must(l.Allow(ctx, fmt.Sprint(i), lim))
+	}
+	admitted(3, long(-1), lim, l)
+	for i := range 20_000 {
+		must(l.Allow(ctx, long(i), lim))
+	}
+	between(t, "long keys in 6.4 MB", l.Stats().LocalKeys-1000, 1500, 1900)
+	equal(t, "tokens of a throttled long key", tokens(l, long(-1), lim), 0)
+	for i := range 1000 {
+		equal(t, "tokens of a short key", tokens(l, fmt.Sprint(i), lim), 1)
+	}
+}
+
 func TestFullestBucketIsDroppedFirst(t *testing.T) {
 	l, lim := open(t, onLocal).instance(tb.WithMaxKeys(3)), tb.PerHour(10)
 	for i, n := range []int64{5, 1, 9, 3} {

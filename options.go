@@ -3,11 +3,11 @@ package tokenbucket
 import (
 	"context"
 	"log/slog"
-	"slices"
 	"time"
 
 	"github.com/tokenbucket/tokenbucket/internal/bucket"
 	"github.com/tokenbucket/tokenbucket/internal/clock"
+	"github.com/tokenbucket/tokenbucket/internal/fallback"
 	"github.com/tokenbucket/tokenbucket/internal/remote"
 )
 
@@ -79,15 +79,17 @@ func WithClock(now func() time.Duration) Option {
 	return option(now != nil, "clock must not be nil", func(c *config) { c.ownClock = now })
 }
 
-// WithTimeout sets how long a call waits for Redis before the fallback decides it.
-// The default is 250 ms. It holds whatever the client's own timeouts are.
+// WithTimeout sets how long Redis may leave a call unanswered before the fallback decides it. The
+// default is 250 ms. It holds even if the client's own timeouts are longer. Getting a connection may
+// take ten times as long, and waiting inside this process does not count.
 func WithTimeout(d time.Duration) Option {
 	return option(d > 0 && d <= day, "timeout must be above 0 and at most a day", func(c *config) { c.timeout = d })
 }
 
 // WithMaxKeys bounds the buckets held in memory: all of them for [NewLocal], and the last known
 // states that a fallback starts from for [New]. The default is one million. At the bound a new
-// key displaces one of the fullest buckets.
+// key displaces one of the fullest buckets. Keys of more than 128 bytes displace each other sooner,
+// once their further bytes add up to 64 × n, or 4 MB if that is more.
 func WithMaxKeys(n int) Option {
 	return option(n > 0, "max keys must be positive", func(c *config) { c.maxKeys = n })
 }
@@ -97,9 +99,13 @@ type Fallback uint8
 
 // The fallback policies.
 const (
-	// FallbackShare, the default, has each of N instances enforce 1/N of the limit, starting
-	// from the balance that it last saw. What was spent is charged to Redis afterwards.
-	FallbackShare Fallback = iota
+	// FallbackAdaptive, the default, has each instance enforce the part of a key's traffic that it
+	// has been getting: the whole limit for a client that sticks to it, and 1/N for one that is spread
+	// over N. It starts from the balance that it last saw. What was spent is charged to Redis afterwards.
+	FallbackAdaptive Fallback = iota
+	// FallbackShare has each of N instances enforce 1/N of the limit, whatever the traffic. The
+	// fleet then keeps to the limit, but a client that sticks to one instance gets only that much.
+	FallbackShare
 	// FallbackLocal has each instance enforce the whole limit, so N of them admit N times as much.
 	FallbackLocal
 	// FailOpen admits every call whose cost is within the capacity.
@@ -108,20 +114,25 @@ const (
 	FailClosed
 )
 
+var policies = map[Fallback]fallback.Policy{
+	FallbackAdaptive: fallback.Adaptive, FallbackShare: fallback.Equal, FallbackLocal: fallback.Whole,
+	FailOpen: fallback.AdmitAll, FailClosed: fallback.RefuseAll,
+}
+
 // WithFallback sets the policy for outages.
 func WithFallback(f Fallback) Option {
-	return option(slices.Contains([]Fallback{FallbackShare, FallbackLocal, FailOpen, FailClosed}, f),
-		"fallback must be FallbackShare, FallbackLocal, FailOpen or FailClosed",
+	_, known := policies[f]
+	return option(known, "fallback must be FallbackAdaptive, FallbackShare, FallbackLocal, FailOpen or FailClosed",
 		func(c *config) { c.fallback = f })
 }
 
-// WithFleetSize fixes the N of [FallbackShare]. By default instances learn it through Redis, so
-// one that starts during an outage takes itself to be alone.
+// WithFleetSize fixes the N of [FallbackAdaptive] and [FallbackShare]. By default instances learn it
+// through Redis, so one that starts during an outage takes itself to be alone.
 func WithFleetSize(n int) Option {
 	return option(n > 0 && n <= bucket.MaxScale, "fleet size must be 1 to 1000000", func(c *config) { c.fleetSize = n })
 }
 
-// WithLogger sets where entering and leaving fallback is logged. The default is [slog.Default].
+// WithLogger sets where failures of Redis, and recoveries, are logged. The default is [slog.Default].
 func WithLogger(l *slog.Logger) Option {
 	return option(l != nil, "logger must not be nil", func(c *config) { c.logger = l })
 }

@@ -35,7 +35,7 @@ func inBubble(t *testing.T, test func(b bubble)) {
 		})
 		network := &link{dial: func(string) (net.Conn, error) { return mini.Dial() }}
 		e := openOn(t, func() redis.UniversalClient {
-			return redis.NewClient(&redis.Options{Addr: "127.0.0.1:0", Dialer: network.Dial})
+			return network.newClientWith(redis.Options{})
 		})
 		e.mini = mini
 		test(bubble{e, network})
@@ -106,20 +106,22 @@ func TestFleetHoldsItsLimitThroughAnOutage(t *testing.T) {
 		"refused": func(b bubble) { b.cut() },
 		"hung":    func(b bubble) { b.hung.Store(true) },
 	} {
-		t.Run(name, func(t *testing.T) {
-			inBubble(t, func(b bubble) {
-				ls, lim := b.fleet(3), tb.PerSecond(10)
-				stop := busy("k", lim, 20*ms, ls...)
-				time.Sleep(100 * ms)
-				begin(b)
-				time.Sleep(10 * sec)
-				b.restore(ls...)
-				time.Sleep(sec)
-				h := stop()
-				between(b, "admitted in 12 s", len(h.uses), 122, 134)
-				between(b, "worst excess", excess(h.uses, lim), -10, 3)
+		for _, policy := range []tb.Fallback{tb.FallbackAdaptive, tb.FallbackShare} {
+			t.Run(name, func(t *testing.T) {
+				inBubble(t, func(b bubble) {
+					ls, lim := b.fleet(3, tb.WithFallback(policy)), tb.PerSecond(10)
+					stop := busy("k", lim, 20*ms, ls...)
+					time.Sleep(100 * ms)
+					begin(b)
+					time.Sleep(10 * sec)
+					b.restore(ls...)
+					time.Sleep(sec)
+					h := stop()
+					between(b, "admitted in 12 s", len(h.uses), 122, 134)
+					between(b, "worst excess", excess(h.uses, lim), -10, 3)
+				})
 			})
-		})
+		}
 	}
 }
 
@@ -148,7 +150,7 @@ func TestOutageIsChargedAfterwards(t *testing.T) {
 		b.fail(ls...)
 		equal(b, "in the outage", admitted(200, "k", lim, ls...), 300)
 		equal(b, "by one instance", admitted(400, "skewed", lim, ls[2]), 290)
-		between(b, "of the quick key", admitted(20, "earned back", limit(30, 1, sec), ls[0]), 3, 4)
+		equal(b, "of the quick key, which sticks to one", admitted(20, "earned back", limit(30, 1, sec), ls[0]), 10)
 		time.Sleep(30 * sec)
 		b.restore(ls...)
 		equal(b, "afterwards", admitted(10, "k", lim, ls...), 0)
@@ -236,7 +238,7 @@ func TestPolicies(t *testing.T) {
 	for _, tc := range []struct {
 		policy         tb.Fallback
 		admitted, left int
-	}{{tb.FallbackShare, 8, 0}, {tb.FallbackLocal, 16, 0}, {tb.FailOpen, 40, 8}} {
+	}{{tb.FallbackAdaptive, 8, 0}, {tb.FallbackShare, 8, 0}, {tb.FallbackLocal, 16, 0}, {tb.FailOpen, 40, 8}} {
 		inBubble(t, func(b bubble) {
 			ls, lim := b.fleet(2, tb.WithFallback(tc.policy)), tb.PerDay(10)
 			admitted(1, "k", lim, ls...)
@@ -288,6 +290,35 @@ func TestRefusalsCauseFallbackAndAreLoggedOnce(t *testing.T) {
 	}
 }
 
+func TestFirstFallbackIsLoggedAndALongOutageEveryMinute(t *testing.T) {
+	inBubble(t, func(b bubble) {
+		var log strings.Builder
+		l := b.fleet(1, tb.WithLogger(slog.New(slog.NewTextHandler(&log, nil))))[0]
+		b.loseReply.Store(true)
+		must(l.Allow(ctx, "k", tb.PerSecond(5)))
+		equal(b, "warnings after one call", strings.Count(log.String(), "WARN"), 1)
+		b.fail(l)
+		time.Sleep(3*time.Minute + sec)
+		noError(b, l.Close())
+		equal(b, "warnings after three minutes", strings.Count(log.String(), "still in fallback"), 3)
+	})
+}
+
+func TestEachClientKeepsItsLimitInAnOutage(t *testing.T) {
+	inBubble(t, func(b bubble) {
+		ls, lim, global := b.fleet(5), tb.PerDay(100), tb.PerDay(500)
+		b.fleet(5) // another service on the same prefix
+		admitted(40, "sticky", lim, ls[0])
+		admitted(80, "spread", global, ls...)
+		b.fail(ls...)
+		equal(b, "a known client of one instance", admitted(200, "sticky", lim, ls[0]), 60)
+		equal(b, "a new one", admitted(200, "new", lim, ls[0]), 100)
+		equal(b, "a key that all share", admitted(200, "spread", global, ls...), 100)
+		between(b, "a new one of those", admitted(200, "new and spread", global, ls...), 425, 500)
+		equal(b, "with no evidence", admitted(200, "other limit", tb.PerDay(300), ls[0]), 30)
+	})
+}
+
 func TestFleetSizeIsLearned(t *testing.T) {
 	inBubble(t, func(b bubble) {
 		ls := b.fleet(3)
@@ -311,7 +342,7 @@ func TestFleetSizeIsLearned(t *testing.T) {
 
 func TestEveryVerbInFallback(t *testing.T) {
 	inBubble(t, func(b bubble) {
-		ls, lim := b.fleet(2), limit(20, 2, time.Hour)
+		ls, lim := b.fleet(2, tb.WithFallback(tb.FallbackShare)), limit(20, 2, time.Hour)
 		l, req := ls[0], func(key string, n int64) tb.Request { return tb.Request{Key: key, Limit: lim, N: n} }
 		refund, debt := must(l.Reserve(ctx, 0, req("refund", 18))), must(l.Reserve(ctx, 0, req("debt", 5)))
 		b.fail(l)
@@ -324,8 +355,8 @@ func TestEveryVerbInFallback(t *testing.T) {
 		equal(b, "AllowAll", must(l.AllowAll(ctx, req("all", 4), req("cancel", 1))).Allowed(), true)
 		noError(b, must(l.Reserve(ctx, 0, req("cancel", 7))).Cancel(ctx))
 		noError(b, l.Pause(ctx, "paused", lim, 3*time.Hour))
-		start, quick := time.Now(), limit(2, 2, sec)
-		for range 3 {
+		start, quick := time.Now(), limit(4, 2, sec)
+		for range 4 {
 			noError(b, l.Wait(ctx, "wait", quick))
 		}
 		equal(b, "two waits at half the rate", time.Since(start), 2*sec)
@@ -336,25 +367,6 @@ func TestEveryVerbInFallback(t *testing.T) {
 		}
 		between(b, "the rest of the pause", must(ls[1].Peek(ctx, "paused", lim)).RetryAfter, 3*time.Hour-3*sec, 3*time.Hour-2*sec)
 	})
-}
-
-func TestUnansweredSettleIsNeitherLostNorDoubled(t *testing.T) {
-	for name, lose := range map[string]func(bubble){
-		"it never arrived": func(b bubble) { b.hung.Store(true) },
-		"it ran":           func(b bubble) { b.loseReply.Store(true) },
-	} {
-		t.Run(name, func(t *testing.T) {
-			inBubble(t, func(b bubble) {
-				ls, lim := b.fleet(2), tb.PerDay(10)
-				r := must(ls[0].Reserve(ctx, 0, tb.Request{Key: "k", Limit: lim, N: 2}))
-				lose(b)
-				noError(b, r.Settle(ctx, 15))
-				time.Sleep(5 * sec)
-				b.restore(ls...)
-				between(b, "tokens", tokens(ls[1], "k", lim), -5, -4.99)
-			})
-		})
-	}
 }
 
 func TestWaitersQueuedInAnOutageSpeedUpAfterIt(t *testing.T) {

@@ -327,14 +327,3 @@ func TestHashTags(t *testing.T) {
 	must(l.AllowAll(ctx, tb.Request{Key: "{t}a", Limit: lim, N: 1}, tb.Request{Key: "b{t}", Limit: lim, N: 2000}))
 	equal(t, "round trips to deny keys with a tag of their own", l.Stats().BatchSize.Count-before, 1)
 }
-
-// Hosted services put one address in front of many shards.
-func TestPlainClientOnShardedService(t *testing.T) {
-	node := startRedis(t, "cluster-enabled yes")
-	noError(t, node.Admin.ClusterAddSlotsRange(ctx, 0, 16383).Err())
-	eventually(t, "the cluster is up", func() bool { return strings.Contains(node.Admin.ClusterInfo(ctx).Val(), "state:ok") })
-	e := openOn(t, clientsOf(node.Addr))
-	l, lim := e.instance(), limit(10, 1, sec)
-	rs := must(l.AllowAll(ctx, tb.Request{Key: "a", Limit: lim, N: 1}, tb.Request{Key: "b", Limit: lim, N: 2}))
-	equal(t, "result", rs[1], tb.Result{Allowed: true, Taken: 2, Remaining: 8, Tokens: 8, ResetAfter: 2 * sec, Source: tb.SourceRedis})
-}

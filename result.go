@@ -43,8 +43,8 @@ func sourceOf(o *bucket.Outcome) Source {
 	return SourceLocal
 }
 
-// A Result is a decision, and the bucket as the call left it. Under [FallbackShare] in an outage,
-// the bucket is this instance's share.
+// A Result is a decision, and the bucket as the call left it. In an outage, under the default
+// policy or [FallbackShare], the bucket is this instance's share.
 type Result struct {
 	Allowed    bool
 	Taken      int64         // tokens that this call took
@@ -66,8 +66,9 @@ func (r *Result) set(a *bucket.Ask, o *bucket.Outcome) {
 	} else {
 		r.setBalance(o.State.Rule, o.State.Balance)
 	}
-	if o.Scale > 1 {
-		r.Remaining, r.Tokens = r.Remaining/o.Scale, r.Tokens/float64(o.Scale)
+	if o.Share.Price > 1 {
+		r.Tokens = o.Share.Tokens(r.Tokens)
+		r.Remaining = max(int64(r.Tokens), 0)
 	}
 }
 

@@ -52,7 +52,12 @@ if sharedNow > time or sharedNow < time - TOLERANCE then sharedNow = time end
 -- Returns the seconds that a key should live, if its bucket is needed for so many. The margin lets
 -- most writes leave the expiry alone, and is wider for a key that has come back. Real time says
 -- nothing about a caller's own timeline, so there it is a day.
-local function lifetime(needed, own, isNew)
+--
+-- A script that fails is not rolled back. So if the ACL forbids EXPIRE, this fails before the write.
+local allows = redis.acl_check_cmd
+local mayExpire = not allows
+local function lifetime(key, needed, own, isNew)
+  mayExpire = mayExpire or allows('EXPIRE', key, '1') or call('EXPIRE', key, '1')
   local ttl = needed < 5e9 and needed * 1.25 + (own and 86402 or 3) or 6.25e9
   return ttl < 60 and not isNew and 60 or ttl - ttl % 1
 end
@@ -96,7 +101,7 @@ for _ = 1, runs do
     if whole and whole >= cost then
       whole = whole >= total and whole - total or whole % cost
       local needed = ((cap - whole) * unit + capPart - part) * secondsPerPart
-      local ttl = (own or soon + needed > expiry) and lifetime(needed, own, missing)
+      local ttl = (own or soon + needed > expiry) and lifetime(key, needed, own, missing)
       call('HSET', key, field, pack(SHORT, whole, part, stamp, ttl and seconds + ttl or expiry))
       if ttl then call('EXPIRE', key, string.format('%d', ttl)) end
     elseif not whole or own or maxWait > 0 then -- any other denial changes nothing
@@ -117,7 +122,7 @@ if not unusual and at > #plan then return table.concat(reply) end
 -- internal/bucket/state.go. A missing key has no rule. It also holds the field and the expiry that it
 -- was stored with, and whether it has changed since.
 
-local TAKE, PEEK, RESET, CHARGE, PAUSE, CANCEL, BILL = 1, 2, 3, 4, 5, 6, 7
+local TAKE, PEEK, RESET, CHARGE, PAUSE, CANCEL, BILL, PROBE = 1, 2, 3, 4, 5, 6, 7, 8
 local MAX_DEBT = 1e14
 local rules = {} -- by their fields in version 1
 local buckets = {} -- by the place of the key; a damaged one is false
@@ -371,19 +376,27 @@ if hasAmendments == 1 then
     if whole < 0 then charge(b, takenUnder, whole, part, -MAX_DEBT) end
   end
 
-  function bill(b, takenUnder, ceiling, ceilingPart, owed, owedPart, floor, pause)
-    if b.rule == takenUnder and (ceiling < b.whole or ceiling == b.whole and ceilingPart < b.part) then
-      b.whole, b.part = ceiling, ceilingPart
-    end
-    local part = mulDiv(owedPart, b.rule.unit, takenUnder.unit - 1, takenUnder.unit)
-    if part == b.rule.unit then owed, part = owed + 1, 0 end
-    charge(b, takenUnder, owed, part, floor)
+  function bill(b, takenUnder, now, ifLost, ifLostPart, admitted, admittedPart, floor, settled, pause, marked, markStamp, markWhole)
+    local lost = not b.rule
+    local passed = marked == 1 and (lost or b.stamp > markStamp or b.stamp == markStamp and b.whole ~= markWhole)
+    open(b, takenUnder, now)
+    if lost then setBalance(b, takenUnder, ifLost, ifLostPart) end
+    if passed then return end
+    local part = mulDiv(admittedPart, b.rule.unit, takenUnder.unit - 1, takenUnder.unit)
+    if part == b.rule.unit then admitted, part = admitted + 1, 0 end
+    charge(b, takenUnder, admitted, part, math.max(floor, -b.rule.cap))
+    charge(b, takenUnder, settled, 0, -MAX_DEBT)
     b.pause = math.max(b.pause, pause)
   end
 end
 
 ----------------------------------------------------------------------------------------------------
 -- Run the steps, then store what they have changed.
+
+-- Fails if the ACL forbids HDEL, before an HSET leaves a hash with two fields.
+local function checkHDEL(key)
+  if allows and not allows('HDEL', key, '') then call('HDEL', key, '') end
+end
 
 if unusual then
   for k, askAt in pairs(unusual) do take(askAt, 1, k) end
@@ -395,13 +408,18 @@ while at <= #plan do
   else
     local k, field, cap, capPart, gain, unit, when, numbers = read(TARGET, plan, at + 2)
     local b, rule, now = target(k, field, cap, capPart, gain, unit, when)
-    if b and kind ~= PEEK then
-      if kind ~= RESET then open(b, rule, now) end
+    if b and kind == PROBE then -- it needs all that a take does, and leaves nothing behind
+      lifetime(KEYS[k], 0)
+      checkHDEL(KEYS[k])
+      call('HSET', KEYS[k], '', '')
+      call('HDEL', KEYS[k], '')
+    elseif b and kind ~= PEEK then
+      if kind ~= RESET and kind ~= BILL then open(b, rule, now) end
       if kind == RESET then b.rule = nil
       elseif kind == CHARGE then charge(b, rule, read('<i7', plan, numbers), 0, -MAX_DEBT)
       elseif kind == PAUSE then b.pause = math.max(b.pause, (read('<i7', plan, numbers)))
       elseif kind == CANCEL then cancel(b, rule, read('<i7i7i7i7', plan, numbers))
-      elseif kind == BILL then bill(b, rule, read('<i7i7i7i7i7i7', plan, numbers))
+      elseif kind == BILL then bill(b, rule, now, read('<i7i7i7i7i7i7i7i7i7i7', plan, numbers))
       end
       b.changed = true
     end
@@ -416,7 +434,8 @@ for k, b in pairs(buckets) do
     if rule then
       local format, needed = due == stamp and SHORT or LONG, ((rule.cap - whole) * rule.unit + rule.capPart - part) / rule.gain
       if pause > 0 or setAside > 0 then field, format, needed = '\2' .. rule.field:sub(2), VERSION_2, math.max(needed, pause) end
-      local ttl = (rule.own or soon + needed / 1e6 > (b.expiry or 0)) and lifetime(needed / 1e6, rule.own, not b.field)
+      local ttl = (rule.own or soon + needed / 1e6 > (b.expiry or 0)) and lifetime(KEYS[k], needed / 1e6, rule.own, not b.field)
+      if b.field ~= field and b.field then checkHDEL(KEYS[k]) end
       call('HSET', KEYS[k], field, pack(format, whole, part, stamp, ttl and seconds + ttl or b.expiry, due, pause, setAside))
       if ttl then call('EXPIRE', KEYS[k], string.format('%d', ttl)) end
     end

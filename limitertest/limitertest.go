@@ -3,6 +3,7 @@ package limitertest
 
 import (
 	"context"
+	"io"
 	"log/slog"
 	"net"
 	"slices"
@@ -22,6 +23,9 @@ const patience = time.Minute
 
 // catchUpTime is long enough for an outage to end, and for the size of the fleet to rise or fall.
 const catchUpTime = 5 * time.Second
+
+// longestWrite is more than any pipeline that a limiter sends, with the longest prefix.
+const longestWrite = 256 << 10
 
 var epoch = time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)
 
@@ -64,7 +68,9 @@ func (e *Env) AddInstance(opts ...tokenbucket.Option) *tokenbucket.Limiter {
 	client := redis.NewClient(&redis.Options{
 		Addr:       "127.0.0.1:0", // never dialled
 		MaxRetries: -1,            // a stopped Redis fails the handshake, which go-redis would retry after real sleeps
-		Dialer:     func(context.Context, string, string) (net.Conn, error) { return e.redis.Dial() },
+		Dialer:     e.dial,
+
+		WriteBufferSize: longestWrite,
 	})
 	e.t.Cleanup(func() { _ = client.Close() })
 	defaults := []tokenbucket.Option{tokenbucket.WithTimeout(patience), tokenbucket.WithLogger(slog.New(slog.NewTextHandler(e.t.Output(), nil)))}
@@ -76,6 +82,25 @@ func (e *Env) AddInstance(opts ...tokenbucket.Option) *tokenbucket.Limiter {
 	e.instances = append(e.instances, l)
 	e.catchUp(catchUpTime)
 	return l
+}
+
+// dial connects to miniredis. Its pipes have no buffer, so a client that is still writing a long
+// pipeline would never read the first reply. A relay takes each write whole.
+func (e *Env) dial(context.Context, string, string) (net.Conn, error) {
+	server, err := e.redis.Dial()
+	if err != nil {
+		return nil, err
+	}
+	client, relay := net.Pipe()
+	go func() {
+		_, _ = io.CopyBuffer(server, relay, make([]byte, longestWrite))
+		_ = server.Close()
+	}()
+	go func() {
+		_, _ = io.Copy(relay, server)
+		_ = relay.Close()
+	}()
+	return client, nil
 }
 
 // A clockedClient makes a limiter run on the Env's clocks.

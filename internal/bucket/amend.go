@@ -21,10 +21,23 @@ type Cancel struct {
 
 // A Bill tells a bucket what happened while it could not be reached. Amounts are under the target's rule.
 type Bill struct {
-	Ceiling Amount // the most that the bucket can rightly hold, in case it was lost
-	Owed    Amount // negative for a refund
-	Floor   int64  // the lowest that Owed may take the balance
-	Pause   int64
+	IfLost   Amount // the balance to start from if the key is missing
+	Admitted Amount // negative for a refund
+	Floor    int64  // the lowest that Admitted may take the balance, and at most one capacity of debt in any case
+	Settled  int64  // charged into any debt
+	Pause    int64
+	Unless   Mark // for a bill that may have been charged already: it is not, if the bucket has passed this
+}
+
+// A Mark is a moment in a bucket's history. The balance tells apart moments with the same stamp.
+type Mark struct {
+	Set          bool
+	Stamp, Whole int64
+}
+
+// passed reports whether a bucket may have been written since the mark. So may one that is missing.
+func (m Mark) passed(s *State) bool {
+	return m.Set && (s.Rule == nil || s.Stamp > m.Stamp || s.Stamp == m.Stamp && s.Balance.Whole != m.Whole)
 }
 
 func (Charge) isChange() {}
@@ -39,20 +52,21 @@ func (o *Outcome) Cancel() Cancel {
 
 // Amend applies a change. The bucket keeps its limit, which may be newer than the target's.
 func Amend(s State, t Target, change Change) (Outcome, error) {
+	found := s
 	if err := s.open(&t); err != nil {
 		return Outcome{}, err
 	}
 	switch c := change.(type) {
 	case Charge:
-		s.charge(t.Rule, Amount{Whole: scaled(int64(c), t.Scale)}, -MaxDebt)
+		s.charge(t.Rule, t.Share.Cost(s.Rule, int64(c)), -MaxDebt)
 	case Pause:
 		s.Pause = max(s.Pause, int64(c))
 	case Cancel:
-		s.cancel(t.Rule, c, scaled(c.Tokens, t.Scale))
+		s.cancel(t.Rule, c, t.Share.Cost(s.Rule, c.Tokens))
 	case Bill:
-		s.bill(t.Rule, c)
+		s.bill(t.Rule, c, &found)
 	}
-	return Outcome{State: s, Scale: t.Scale, Allowed: true}, nil
+	return Outcome{State: s, Share: t.Share, Allowed: true}, nil
 }
 
 // charge takes an amount, but does not push the balance below floor. A refund of what was taken
@@ -66,8 +80,8 @@ func (s *State) charge(takenUnder *Rule, a Amount, floor int64) {
 	s.setBalance(greater(s.Rule.Sub(s.Balance, a), lowest))
 }
 
-func (s *State) cancel(takenUnder *Rule, c Cancel, tokens int64) {
-	r, refund := s.Rule, Amount{Whole: -tokens}
+func (s *State) cancel(takenUnder *Rule, c Cancel, tokens Amount) {
+	r, refund := s.Rule, s.Rule.Sub(Amount{}, tokens)
 	switch {
 	case s.Due == c.Due: // no call proceeds after it
 		s.Due = c.PrevDue
@@ -76,15 +90,20 @@ func (s *State) cancel(takenUnder *Rule, c Cancel, tokens int64) {
 		// tokens would proceed together with one of them.
 		return
 	case c.LessEarned:
-		refund = lesser(r.Sub(r.Earned(s.Stamp-c.Due), Amount{Whole: min(tokens, r.Cap.Whole)}), Amount{})
+		refund = lesser(r.Sub(r.Earned(s.Stamp-c.Due), lesser(tokens, Amount{Whole: r.Cap.Whole})), Amount{})
 	}
 	s.charge(takenUnder, refund, -MaxDebt)
 }
 
-func (s *State) bill(takenUnder *Rule, b Bill) {
-	if s.Rule.Same(takenUnder) {
-		s.Balance = lesser(s.Balance, b.Ceiling)
+// bill is given the bucket as it was found, as well as refilled.
+func (s *State) bill(takenUnder *Rule, b Bill, found *State) {
+	if found.Rule == nil {
+		s.setBalance(b.IfLost)
 	}
-	s.charge(takenUnder, s.Rule.convert(b.Owed, takenUnder), b.Floor)
+	if b.Unless.passed(found) {
+		return
+	}
+	s.charge(takenUnder, s.Rule.convert(b.Admitted, takenUnder), max(b.Floor, -s.Rule.Cap.Whole))
+	s.charge(takenUnder, Amount{Whole: b.Settled}, -MaxDebt)
 	s.Pause = max(s.Pause, b.Pause)
 }

@@ -67,12 +67,13 @@ func TestTakeForAQueueOrAShare(t *testing.T) {
 		taken, wait int64
 		left        float64
 	}{
-		"a group may exceed the capacity": {Ask{Target: Target{Rule: ten}, N: 2, Ahead: 20, MaxWait: MaxWait}, 22, 18 * second, -18},
-		"but no member of it":             {Ask{Target: Target{Rule: ten}, N: 11, Ahead: 1, MaxWait: MaxWait}, 0, Never, 4},
-		"a booking keeps the limit":       {Ask{Target: Target{Rule: other}, N: 5, KeepLimit: true}, 0, second, 4},
-		"a share's tokens are dearer":     {Ask{Target: Target{Rule: ten, Scale: 3}, N: 2}, 0, 2 * second, 4},
-		"so fewer are to be had":          {Ask{Target: Target{Rule: ten, Scale: 3}, N: 5, UpTo: true}, 1, 0, 1},
-		"a tiny share admits on credit":   {Ask{Target: Target{Rule: ten, Scale: 100}, N: 2}, 2, 0, -196},
+		"a group may exceed the capacity":                    {Ask{Target: Target{Rule: ten}, N: 2, Ahead: 20, MaxWait: MaxWait}, 22, 18 * second, -18},
+		"but no member of it":                                {Ask{Target: Target{Rule: ten}, N: 11, Ahead: 1, MaxWait: MaxWait}, 0, Never, 4},
+		"a booking keeps the limit":                          {Ask{Target: Target{Rule: other}, N: 5, KeepLimit: true}, 0, second, 4},
+		"a share's tokens are dearer":                        {Ask{Target: Target{Rule: ten, Share: Share{Price: 2.25}}, N: 2}, 0, second / 2, 4},
+		"so fewer are to be had":                             {Ask{Target: Target{Rule: ten, Share: Share{Price: 3}}, N: 5, UpTo: true}, 1, 0, 1},
+		"a tiny share admits on credit once it is half full": {Ask{Target: Target{Rule: ten, Share: Share{Price: 100}}, N: 2, MaxWait: MaxWait}, 2, second, -196},
+		"an overdraft pays for more":                         {Ask{Target: Target{Rule: ten, Share: Share{Price: 3, Overdraft: 2.5}}, N: 5, UpTo: true}, 2, 0, -2},
 	} {
 		o := take(t, holding(ten, 4), c.ask)
 		if o.Taken != c.taken || o.Wait != c.wait || o.State.Rule != ten || ten.Float(o.State.Balance) != c.left {
@@ -81,11 +82,25 @@ func TestTakeForAQueueOrAShare(t *testing.T) {
 	}
 }
 
+func TestShareThatAdmitsACostAdmitsEverySmallerOne(t *testing.T) {
+	r := rule(100, 1)
+	for _, share := range []Share{{Price: 1}, {Price: 1.7}, {Price: 3}, {Price: 50}, {Price: 50, Overdraft: 70}, {Price: 1000}} {
+		for balance := -80.0; balance <= 100; balance += 2.5 {
+			o := Outcome{State: holding(r, balance), Share: share}
+			for n := range int64(100) {
+				if o.WaitFor(0, n) > o.WaitFor(0, n+1) || o.WaitFor(0, n+1) > o.State.UntilFull() {
+					t.Fatalf("%+v at %v: %d waits %d, and %d waits %d", share, balance, n, o.WaitFor(0, n), n+1, o.WaitFor(0, n+1))
+				}
+			}
+		}
+	}
+}
+
 func TestDebtStopsGrowing(t *testing.T) {
 	r := rule(1e12, 1e12)
 	s := holding(r, 0)
 	for range 200 {
-		o, _ := Amend(s, Target{Rule: r, Scale: MaxScale}, Charge(64*MaxCapacity))
+		o, _ := Amend(s, Target{Rule: r, Share: Share{Price: MaxScale}}, Charge(64*MaxCapacity))
 		s = o.State
 	}
 	if o := take(t, s, Ask{Target: Target{Rule: r}, N: 1, MaxWait: MaxWait}); s.Balance.Whole != -MaxDebt || o.Allowed {
@@ -102,13 +117,18 @@ func TestAmend(t *testing.T) {
 		change Change
 		left   float64
 	}{
-		"tokens that were never usable come back whole": {ten, Cancel{Tokens: 5}, 9},
-		"others come back less what was earned":         {ten, Cancel{Tokens: 5, LessEarned: true}, 6},
-		"a group counts for one capacity":               {ten, Cancel{Tokens: 50, Due: -5 * second, LessEarned: true}, 6},
-		"a bill lowers the balance, then charges":       {ten, Bill{Ceiling: ten.Amount(3), Owed: ten.Amount(4.5), Floor: -MaxDebt}, -1.5},
-		"but not below its floor":                       {ten, Bill{Ceiling: ten.Cap, Owed: ten.Amount(9)}, 0},
-		"it may refund":                                 {ten, Bill{Ceiling: ten.Cap, Owed: ten.Amount(-9.5)}, 10},
-		"under another limit only its charge counts":    {other, Bill{Owed: other.Amount(1.25), Floor: -MaxDebt}, 2.75},
+		"tokens that were never usable come back whole":          {ten, Cancel{Tokens: 5}, 9},
+		"others come back less what was earned":                  {ten, Cancel{Tokens: 5, LessEarned: true}, 6},
+		"a group counts for one capacity":                        {ten, Cancel{Tokens: 50, Due: -5 * second, LessEarned: true}, 6},
+		"a bill restores no bucket that exists":                  {ten, Bill{IfLost: ten.Amount(3), Admitted: ten.Amount(5.5), Floor: -MaxDebt}, -1.5},
+		"it leaves at most one capacity of debt":                 {ten, Bill{Admitted: ten.Amount(99), Floor: -MaxDebt}, -10},
+		"apart from what was settled":                            {ten, Bill{Admitted: ten.Amount(99), Settled: 15}, -15},
+		"a doubtful one is charged if nothing has written since": {ten, Bill{Settled: 1, Unless: Mark{true, 3 * second, 4}}, 3},
+		"but not if the balance has changed":                     {ten, Bill{Settled: 1, Unless: Mark{true, 3 * second, 5}}, 4},
+		"or the stamp":                                           {ten, Bill{Settled: 1, Unless: Mark{true, 2 * second, 4}}, 4},
+		"it stops at its floor":                                  {ten, Bill{Admitted: ten.Amount(9)}, 0},
+		"it may refund":                                          {ten, Bill{Admitted: ten.Amount(-9.5)}, 10},
+		"under another limit only its charge counts":             {other, Bill{Admitted: other.Amount(1.25), Floor: -MaxDebt}, 2.75},
 	} {
 		o, err := Amend(paid, Target{Rule: c.under}, c.change)
 		if err != nil || o.State.Rule != ten || ten.Float(o.State.Balance) != c.left {

@@ -12,21 +12,10 @@ type State struct {
 
 // A Target is the bucket that a call is about, and when the call is made.
 type Target struct {
-	Key  string
-	Rule *Rule // the caller's limit
-	Now  int64
-	// Scale is what one token costs, or 0 for 1. An instance's share of a bucket is the same
-	// bucket with dearer tokens, which keeps the arithmetic exact.
-	Scale int64
-}
-
-// scaled returns the price of n tokens. In a share, a count beyond any capacity is cut short of overflowing.
-func scaled(n, scale int64) int64 {
-	if scale <= 1 {
-		return n
-	}
-	const most = 1 << 62 / MaxScale
-	return min(max(n, -most), most) * scale
+	Key   string
+	Rule  *Rule // the caller's limit
+	Now   int64
+	Share Share
 }
 
 // open readies the bucket for a call: it creates a missing one, and refills any other.
@@ -96,6 +85,12 @@ func (s *State) usable() Amount {
 
 // UntilFull returns the time from the stamp until the bucket is full.
 func (s *State) UntilFull() int64 { return s.Rule.Until(s.Balance, s.Rule.Cap) }
+
+// FullAt returns about when the bucket will be full, or was. A refill does not change that.
+func (s *State) FullAt() float64 {
+	r := s.Rule
+	return float64(s.Stamp) + (float64(r.Cap.Whole-s.Balance.Whole)*float64(r.Unit)+float64(r.Cap.Part-s.Balance.Part))/float64(r.Gain)
+}
 
 // Fresh reports whether the bucket decides as a missing key would.
 func (s *State) Fresh() bool { return s.Balance == s.Rule.Cap && s.Pause == 0 }

@@ -15,12 +15,20 @@ type Ask struct {
 	Leasable  bool // it will never be cancelled, so a lease may pay for it
 }
 
+// Least returns the fewest tokens that will do.
+func (a *Ask) Least() int64 {
+	if a.UpTo {
+		return min(a.N, 1)
+	}
+	return a.N
+}
+
 // An Outcome is one bucket's answer.
 type Outcome struct {
 	State   State // as the call left it
 	Taken   int64
 	Wait    int64 // until the bucket can pay, or Never
-	Scale   int64 // the target's
+	Share   Share // the target's
 	PrevDue int64 // what State.Due goes back to if the call is cancelled
 
 	Allowed  bool // the bucket can pay within MaxWait
@@ -104,11 +112,8 @@ func (o *Outcome) quote(a *Ask) error {
 			o.NewLimit, *s = !s.Rule.Same(a.Rule), next
 		}
 	}
-	least := a.N
-	if a.UpTo {
-		least = min(a.N, 1)
-	}
-	o.Scale = a.Scale
+	least := a.Least()
+	o.Share = a.Share
 	o.Wait = o.WaitFor(a.Ahead, least)
 	o.Allowed = o.Wait <= a.MaxWait && (least == 0 || s.Balance.Whole > -MaxDebt)
 	return nil
@@ -124,18 +129,14 @@ func (o *Outcome) WaitFor(ahead, n int64) int64 {
 	case n > s.Rule.Cap.Whole:
 		return Never
 	}
-	// A share too small ever to hold the cost admits it on credit, so that such calls still pass.
-	if price := scaled(n, o.Scale); price <= s.Rule.Cap.Whole {
-		n = price
-	}
-	return max(s.Pause, s.Rule.Until(s.usable(), Amount{Whole: scaled(ahead, o.Scale) + n}))
+	return max(s.Pause, s.Rule.Until(s.usable(), o.Share.need(s.Rule, ahead, n)))
 }
 
 // grant charges an ask that quote allowed.
 func (o *Outcome) grant(a *Ask) {
 	s := &o.State
-	if o.Taken = a.Ahead + a.N; a.UpTo && scaled(a.N, a.Scale) > s.Balance.Whole {
-		o.Taken = min(a.N, max(s.Balance.Whole/max(a.Scale, 1), 1))
+	if o.Taken = a.Ahead + a.N; a.UpTo {
+		o.Taken = min(a.N, max(a.Share.holds(s.Rule, s.Balance), 1))
 	}
 	if o.Taken == 0 {
 		return
@@ -144,8 +145,7 @@ func (o *Outcome) grant(a *Ask) {
 	if o.PrevDue = s.Stamp + o.Wait; o.Wait > s.Pause {
 		o.PrevDue = s.Due
 	}
-	s.Balance, s.Due = s.usable(), s.Stamp+o.Wait
-	s.Balance.Whole -= scaled(o.Taken, a.Scale)
+	s.Balance, s.Due = s.Rule.Sub(s.usable(), a.Share.Cost(s.Rule, o.Taken)), s.Stamp+o.Wait
 	if o.Wait == 0 {
 		s.SetAside = 0 // the lower limit has stood for long enough to pay off its debt
 	}

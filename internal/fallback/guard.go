@@ -17,17 +17,26 @@ import (
 	"github.com/tokenbucket/tokenbucket/internal/tasks"
 )
 
-// Config is what a Guard needs. Unless it says otherwise, each instance enforces the whole limit in an outage.
+// A Policy says what each instance enforces in an outage.
+type Policy uint8
+
+// The policies.
+const (
+	Adaptive  Policy = iota // the part of a key's traffic that it has been getting
+	Equal                   // an equal share
+	Whole                   // the whole limit
+	AdmitAll                // nothing
+	RefuseAll               // it fails with ErrUnavailable
+)
+
+// Config is what a Guard needs.
 type Config struct {
 	remote.Config
+	Policy     Policy
 	Background clock.Clock
 	Logger     *slog.Logger
 	MaxKeys    int
 	FleetSize  int // 0 to learn it
-
-	Divide    bool // enforce an equal share of the limit
-	AdmitAll  bool // enforce nothing
-	RefuseAll bool // fail with ErrUnavailable
 }
 
 // A Guard is a remote.Store that keeps answering in an outage. It is safe for concurrent use.
@@ -36,32 +45,38 @@ type Guard struct {
 	Tasks *tasks.Group
 
 	config  Config
-	table   *memory.Table[*ledger] // each key's last known state, which in an outage becomes its local bucket
-	member  *fleet.Member          // nil under RefuseAll, which takes no share
-	outages atomic.Int64           // shards that are not Up
+	table   *memory.Table[notes]
+	member  *fleet.Member
+	outages atomic.Int64 // shards that are not Up
 
+	habits     habits
+	warnings   warnings
 	settleSoon atomic.Bool
 	settling   chan struct{} // a lock, held across round trips; a mutex would stall testing/synctest
 }
 
 // New returns a Guard and starts its background work. It does not wait for Redis.
 func New(c Config) *Guard {
-	g := &Guard{config: c, Tasks: tasks.New(c.Background), table: memory.New[*ledger](c.MaxKeys, c.Clock), settling: make(chan struct{}, 1)}
-	c.OnState, c.OnDown = g.remember, g.startRecovery
+	g := &Guard{config: c, Tasks: tasks.New(c.Background), settling: make(chan struct{}, 1)}
+	g.table = memory.New(c.MaxKeys, c.Clock, (*notes).linger)
+	g.warnings.at = map[*remote.Shard]int64{}
+	if c.OnDown = g.startRecovery; g.enforces() {
+		c.OnReport = g.remember
+	}
 	g.Store = remote.New(c.Config)
-	if !c.RefuseAll {
-		g.member = fleet.Join(g.Store, g.Tasks)
+	if g.member = fleet.New(g.Store, g.Tasks); c.Policy != RefuseAll {
+		g.member.Join()
 	}
 	return g
 }
 
-// Close stops the background work, and tries once to settle up and to leave the fleet.
+// Close stops the background work, settles up for at most closeTime, and leaves the fleet.
 func (g *Guard) Close() {
 	g.Tasks.Close()
-	g.settle()
-	if g.member != nil {
-		g.member.Leave()
-	}
+	ctx, cancel := context.WithTimeout(context.Background(), closeTime)
+	defer cancel()
+	g.settle(ctx)
+	g.member.Leave()
 	g.Store.Close()
 	g.table.Close()
 }
@@ -75,7 +90,7 @@ func (g *Guard) Keys() int { return g.table.Len() }
 // FleetSize returns the number of instances that share the limits.
 func (g *Guard) FleetSize() int64 {
 	n := int64(g.config.FleetSize)
-	if n == 0 && g.member != nil {
+	if n == 0 {
 		n = g.member.Size()
 	}
 	return min(max(n, 1), bucket.MaxScale)
@@ -90,7 +105,7 @@ func (g *Guard) Take(ctx context.Context, asks []bucket.Ask, into bucket.Decisio
 	}
 	d, err := g.takeGroup(ctx, asks, into)
 	if err != nil && errors.Is(err, remote.ErrSplit) {
-		return g.spread(ctx, split(asks, eachAlone))
+		return g.spreadFurther(ctx, asks)
 	}
 	return d, err
 }
@@ -118,10 +133,14 @@ func (g *Guard) behind(shard *remote.Shard, asks []bucket.Ask) bool {
 
 func (g *Guard) takeFromRedis(ctx context.Context, shard *remote.Shard, asks []bucket.Ask, into bucket.Decision) (bucket.Decision, error) {
 	d, err := shard.Take(ctx, asks, into)
-	if how, failed := failure(err); failed {
-		return g.takeWithout(shard, asks, into, how)
+	f := g.failed(shard, err)
+	switch {
+	case f == nil:
+		return d, err
+	case f.MayHaveRun:
+		return g.takeWithout(shard, asks, into, unanswered)
 	}
-	return d, err
+	return g.takeWithout(shard, asks, into, owed)
 }
 
 // takeFromBoth makes a call pass this instance's share as well as Redis, which alone would hand
@@ -150,9 +169,9 @@ func (g *Guard) takeFromBoth(ctx context.Context, shard *remote.Shard, asks []bu
 // takeWithout decides asks that a shard cannot.
 func (g *Guard) takeWithout(shard *remote.Shard, asks []bucket.Ask, into bucket.Decision, how billing) (d bucket.Decision, err error) {
 	switch {
-	case g.config.RefuseAll:
-		return nil, unavailable(shard)
-	case g.config.AdmitAll:
+	case g.refuses():
+		return nil, g.unavailable(shard)
+	case g.config.Policy == AdmitAll:
 		d, err = bucket.Take(make([]bucket.State, len(asks)), asks, into)
 		for i := range d {
 			d[i].Fallback = true
@@ -169,19 +188,17 @@ func (g *Guard) Peek(ctx context.Context, a *bucket.Ask) (o bucket.Outcome, err 
 	shard := g.Store.Shard(a.Key)
 	if shard.Phase() != remote.Down && (a.Rule == nil || !g.behind(shard, []bucket.Ask{*a})) {
 		o, err = shard.Peek(ctx, *a)
-		if _, failed := failure(err); !failed {
+		if g.failed(shard, err) == nil {
 			return o, err
 		}
 	}
 	switch {
-	case a.Rule == nil || g.config.RefuseAll:
-		return o, unavailable(shard)
-	case g.config.AdmitAll:
+	case a.Rule == nil || g.refuses():
+		return o, g.unavailable(shard)
+	case g.config.Policy == AdmitAll:
 		o, err = bucket.Peek(bucket.State{}, a)
 	default:
-		share := *a
-		share.Scale = g.scale()
-		o, err = g.table.Peek(&share)
+		o, err = g.peekAtShare(*a)
 	}
 	o.Fallback = true
 	return o, err
@@ -190,31 +207,34 @@ func (g *Guard) Peek(ctx context.Context, a *bucket.Ask) (o bucket.Outcome, err 
 // Amend applies a change in Redis, now or after the outage. A Cancel is the exception: only the
 // bucket that gave the tokens knows whether anybody came later, so without it the outcome is zero.
 func (g *Guard) Amend(ctx context.Context, t bucket.Target, change bucket.Change) (bucket.Outcome, error) {
-	shard, how := g.Store.Shard(t.Key), owed
+	shard := g.Store.Shard(t.Key)
+	var f *remote.Failure
 	cancel, isCancel := change.(bucket.Cancel)
 	if shard.Phase() != remote.Down && (!isCancel || cancel.InRedis) {
 		o, err := shard.Amend(ctx, t, change)
-		var failed bool
-		if how, failed = failure(err); !failed {
+		if f = g.failed(shard, err); f == nil {
 			return o, err
 		}
 	}
-	if isCancel && (cancel.InRedis || g.config.AdmitAll || !g.anyLedger([]bucket.Ask{{Target: t}}, (*ledger).isUnsettled)) {
+	if isCancel && (cancel.InRedis || g.config.Policy == AdmitAll || !g.anyLedger([]bucket.Ask{{Target: t}}, (*ledger).isUnsettled)) {
 		return bucket.Outcome{}, nil
 	}
+	if g.Store.Refused() != nil {
+		return bucket.Outcome{}, g.unavailable(shard)
+	}
 	defer g.askToSettle(shard)
-	return g.amendShare(shard, t, change, how)
+	return g.amendShare(shard, t, change, f)
 }
 
 // Reset deletes a bucket. It needs Redis.
 func (g *Guard) Reset(ctx context.Context, key string) error {
 	shard := g.Store.Shard(key)
 	if shard.Phase() == remote.Down {
-		return unavailable(shard)
+		return g.unavailable(shard)
 	}
 	err := shard.Reset(ctx, key)
-	if _, failed := failure(err); failed {
-		return unavailable(shard)
+	if g.failed(shard, err) != nil {
+		return g.unavailable(shard)
 	}
 	if err == nil {
 		g.table.Reset(key)
@@ -222,15 +242,27 @@ func (g *Guard) Reset(ctx context.Context, key string) error {
 	return err
 }
 
-// failure reports whether an error is Redis's failure to decide, and how to bill the call if so.
-func failure(err error) (how billing, failed bool) {
-	f, failed := errors.AsType[*remote.Failure](err)
-	if failed && f.MayHaveRun {
-		return unanswered, true
-	}
-	return owed, failed
+// failure returns an error as Redis's failure to decide, or nil if it is anything else.
+func failure(err error) *remote.Failure {
+	f, _ := errors.AsType[*remote.Failure](err)
+	return f
 }
 
-func unavailable(shard *remote.Shard) error {
+// failed is failure for a caller's call, so it logs one.
+func (g *Guard) failed(shard *remote.Shard, err error) *remote.Failure {
+	f := failure(err)
+	if f != nil {
+		g.warn(shard)
+	}
+	return f
+}
+
+// refuses reports whether calls that Redis does not decide get an error.
+func (g *Guard) refuses() bool { return g.config.Policy == RefuseAll || g.Store.Refused() != nil }
+
+func (g *Guard) unavailable(shard *remote.Shard) error {
+	if err := g.Store.Refused(); err != nil {
+		return fmt.Errorf("%w: it has refused this client from the start: %w", bucket.ErrUnavailable, err)
+	}
 	return fmt.Errorf("%w: %v", bucket.ErrUnavailable, shard.Cause()) //nolint:errorlint // a socket's timeout must not pass for the caller's deadline
 }

@@ -83,7 +83,7 @@ func TestCancelGoesToWhoeverGranted(t *testing.T) {
 
 func TestProbeNeedsAWriteAndChangesNothing(t *testing.T) {
 	r, a, b := pair(t)
-	probe := func() error { return a.Store.Shard("k").Probe(t.Context(), bucket.Target{Key: "k"}, false) }
+	probe := func() error { return a.Store.Shard("k").Probe(t.Context(), "k", false) }
 	r.Check(probe())
 	if r.WantLeft(b, "k", 80); r.Take(b, "k", daily, 0).NewLimit {
 		t.Error("the probe changed the limit")

@@ -2,10 +2,9 @@ package fallback
 
 import (
 	"context"
-	"log/slog"
+	"sync/atomic"
 	"time"
 
-	"github.com/tokenbucket/tokenbucket/internal/bucket"
 	"github.com/tokenbucket/tokenbucket/internal/remote"
 	"github.com/tokenbucket/tokenbucket/internal/tasks"
 )
@@ -16,54 +15,54 @@ const (
 	probePatience = 500 * time.Millisecond
 	// grace is how long a shard stays Rejoining, for the other instances to find it and settle up.
 	grace = 250 * time.Millisecond
-	// When keys have moved to another server, each instance has to refresh its client's topology
-	// to find them, and go-redis can spend most of a second on the dead one first. These stand in
-	// for probeInterval and grace then.
-	movedLag   = 600 * time.Millisecond
+	// movedGrace stands in for it when keys have moved to another server. Each instance has to refresh
+	// its client's topology to find them, and go-redis may try the dead one first.
 	movedGrace = 2 * time.Second
 )
 
 // A recovery brings one shard from Down, through Rejoining, to Up.
 type recovery struct {
 	*Guard
-	shard  *remote.Shard
-	target bucket.Target // a bucket that was on the shard
-	start  time.Time
-	log    *slog.Logger
+	shard *remote.Shard
+	key   string // one that was on the shard
+	start time.Time
+	stall time.Duration // how long another instance's client may be stuck on the server
 
 	caller           tasks.Caller
 	probes, insistAt int
+	passed           atomic.Bool // a probe has, perhaps after its patience ran out
 }
 
-func (g *Guard) startRecovery(shard *remote.Shard, t bucket.Target) {
+func (g *Guard) startRecovery(shard *remote.Shard, key string) {
 	g.outages.Add(1)
-	r := &recovery{Guard: g, shard: shard, target: t, start: time.Now(), insistAt: 10}
-	r.log = g.config.Logger.With("prefix", g.config.Prefix, "addr", shard.Addr())
-	g.Tasks.Go(func() {
-		r.log.Warn("tokenbucket: Redis is unavailable, entering fallback", "cause", shard.Cause().Error(), "fleet", g.FleetSize())
-	})
+	r := &recovery{Guard: g, shard: shard, key: key, start: time.Now(), stall: shard.Stall(), insistAt: 10}
 	g.Tasks.After(probeInterval, r.rejoin)
 }
 
 // rejoin settles up once the shard answers, and then gives the other instances time to do the same.
 func (r *recovery) rejoin() {
-	if !r.probe() {
+	if r.warn(r.shard); !r.probe() {
 		r.Tasks.After(probeInterval, r.rejoin)
 		return
 	}
 	r.shard.Advance(remote.Down, remote.Rejoining)
-	if r.member != nil {
-		r.member.Renew()
-	}
-	r.settle()
-	switch {
-	case r.scale() == 1:
+	// Between outages that follow closely, heartbeats alone might never get through.
+	defer r.Tasks.Go(func() { r.member.Renew(r.Tasks.Context) })
+	r.settle(r.Tasks.Context)
+	if !r.divides() || r.FleetSize() == 1 {
 		r.finish()
-	case r.moved(r.target.Key, r.shard):
-		r.Tasks.After(movedGrace, r.finish)
-	default:
-		r.Tasks.After(grace, r.finish)
+		return
 	}
+	wait := grace
+	if r.Store.Moved(r.key, r.shard) {
+		wait = movedGrace + r.stall
+	}
+	r.Tasks.After(wait, func() {
+		if r.shard.Phase() == remote.Rejoining {
+			r.trim(r.shard, wait)
+		}
+		r.finish()
+	})
 }
 
 func (r *recovery) finish() {
@@ -72,13 +71,13 @@ func (r *recovery) finish() {
 		return
 	}
 	r.outages.Add(-1)
-	r.log.Info("tokenbucket: Redis is back, leaving fallback", "after", time.Since(r.start).Round(time.Millisecond))
+	r.sayRecovered(r.shard, time.Since(r.start))
 }
 
-// probe reports whether the server that holds the target accepts a write. After a failover that
+// probe reports whether the server that holds the key accepts a write. After a failover that
 // is another server, and the old shard is left with no keys.
 func (r *recovery) probe() bool {
-	if now := r.Store.Shard(r.target.Key); now != r.shard && now.Phase() == remote.Up {
+	if r.passed.Swap(false) || r.Store.Moved(r.key, r.shard) && r.Store.Shard(r.key).Phase() == remote.Up {
 		return true
 	}
 	r.probes++
@@ -86,11 +85,12 @@ func (r *recovery) probe() bool {
 	if insist {
 		r.insistAt += min(r.insistAt, 300)
 	}
-	probe := func(ctx context.Context) error { return r.shard.Probe(ctx, r.target, insist) }
-	return r.caller.Call(r.Tasks.Context, max(probePatience, r.config.Timeout), probe) == nil
-}
-
-// moved reports whether a key has left a shard whose server was known.
-func (g *Guard) moved(key string, from *remote.Shard) bool {
-	return from.Addr() != "" && g.Store.Shard(key) != from
+	_ = r.caller.Call(r.Tasks.Context, max(probePatience, r.config.Timeout), func(ctx context.Context) error {
+		err := r.shard.Probe(ctx, r.key, insist)
+		if err == nil && r.shard.Phase() == remote.Down {
+			r.passed.Store(true)
+		}
+		return err
+	})
+	return r.passed.Swap(false)
 }

@@ -38,7 +38,14 @@ func split(asks []bucket.Ask, name func(key string) string) (groups []*group) {
 	return groups
 }
 
-func eachAlone(key string) string { return key }
+// spreadFurther is spread for asks that Redis has turned out not to take together.
+func (g *Guard) spreadFurther(ctx context.Context, asks []bucket.Ask) (bucket.Decision, error) {
+	groups := split(asks, g.Store.Group) // the store may know better now
+	if groups == nil {
+		groups = split(asks, func(key string) string { return key })
+	}
+	return g.spread(ctx, groups)
+}
 
 // spread charges the groups side by side, and gives back if any refuses. Other callers may be
 // denied meanwhile, but none gets too much.
@@ -47,7 +54,7 @@ func (g *Guard) spread(ctx context.Context, groups []*group) (bucket.Decision, e
 	for _, gr := range groups {
 		wg.Go(func() {
 			if gr.decision, gr.err = g.takeGroup(ctx, gr.asks, nil); errors.Is(gr.err, remote.ErrSplit) {
-				gr.decision, gr.err = g.spread(ctx, split(gr.asks, eachAlone))
+				gr.decision, gr.err = g.spreadFurther(ctx, gr.asks)
 			}
 		})
 	}

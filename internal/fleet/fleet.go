@@ -32,23 +32,36 @@ type Member struct {
 
 	size   atomic.Int64
 	counts [4]int64 // from the latest heartbeats
+
+	accepted atomic.Bool  // the last renewal worked, so the key is a sorted set and the ACL allows its commands
+	renewing atomic.Int64 // renewals that are under way
+	lapses   atomic.Int64
+}
+
+// New returns a Member that has not joined.
+func New(store *remote.Store, background *tasks.Group) *Member {
+	return &Member{store: store, tasks: background, name: rand.Text()[:16]}
 }
 
 // Join starts the heartbeats, which go on until the tasks are closed.
-func Join(store *remote.Store, background *tasks.Group) *Member {
-	m := &Member{store: store, tasks: background, name: rand.Text()[:16]}
-	background.After(0, func() { m.beat(beatInterval / 8) }) // fast at first, since instances tend to start together
-	return m
+func (m *Member) Join() {
+	m.tasks.After(0, func() { m.beat(beatInterval / 8) }) // fast at first, since instances tend to start together
 }
 
 // Size returns the highest count of the last few heartbeats, or 0 before the first. The latest
 // alone would mislead after an outage, when every entry has lapsed and the first one back seems alone.
 func (m *Member) Size() int64 { return m.size.Load() }
 
+// Lapses returns how often a renewal has not found this instance's entry. It rises if Redis loses its data.
+func (m *Member) Lapses() int64 { return m.lapses.Load() }
+
 func (m *Member) beat(interval time.Duration) {
+	// Close waits a little for a heartbeat that is under way, so that it does not land after Leave.
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	defer context.AfterFunc(m.tasks.Context, func() { time.AfterFunc(m.store.Timeout, cancel) })()
 	var count int64
-	// Close waits for a heartbeat that is under way, so that it cannot land after Leave.
-	if m.call(func(ctx context.Context) (err error) { count, err = m.renew(ctx); return err }) {
+	if m.call(ctx, m.store.SetUpTime(), func(ctx context.Context) (err error) { count, err = m.renew(ctx); return err }) {
 		copy(m.counts[1:], m.counts[:])
 		m.counts[0] = count
 		m.size.Store(slices.Max(m.counts[:]))
@@ -57,42 +70,59 @@ func (m *Member) beat(interval time.Duration) {
 	m.tasks.After(interval-mathrand.N(interval/4), func() { m.beat(min(2*interval, beatInterval)) }) //nolint:gosec // it need not be secret
 }
 
-// Renew extends this instance's entry now. Between outages that follow closely, heartbeats alone might never get through.
-func (m *Member) Renew() {
-	m.tasks.Go(func() {
-		m.call(func(ctx context.Context) error { _, err := m.renew(ctx); return err })
-	})
+// Renew extends this instance's entry now. It reports whether Lapses is then up to date.
+func (m *Member) Renew(ctx context.Context) bool {
+	return m.accepted.Load() && m.call(ctx, 2*m.store.Timeout, func(ctx context.Context) error { _, err := m.renew(ctx); return err }) &&
+		m.renewing.Load() == 0
 }
 
 // call runs commands on the set unless its shard is known to be down, and reports whether they succeeded.
-func (m *Member) call(commands func(context.Context) error) bool {
-	return m.store.Shard("").Phase() != remote.Down && m.caller.Call(context.Background(), m.store.Timeout, commands) == nil
+func (m *Member) call(ctx context.Context, patience time.Duration, commands func(context.Context) error) bool {
+	return m.store.Shard("").Phase() != remote.Down && m.caller.Call(ctx, patience, commands) == nil
 }
 
 // renew extends this instance's entry, drops those that have lapsed, and counts the rest.
 func (m *Member) renew(ctx context.Context) (int64, error) {
 	client, key := m.store.Client, m.store.Prefix
 	now, err := m.store.Time(ctx, "")
-	if err != nil || m.tasks.Context.Err() != nil {
+	if err == nil && !m.accepted.Load() {
+		err = m.checkKey(ctx)
+	}
+	if err != nil {
 		return 0, err
 	}
-	// This goes first and alone, so that a key of another type is not given an expiry.
-	if err := client.ZAdd(ctx, key, redis.Z{Score: float64(now.Add(membership).UnixMicro()), Member: m.name}).Err(); err != nil {
-		return 0, err
-	}
+	m.renewing.Add(1)
+	defer m.renewing.Add(-1)
 	pipe := client.Pipeline()
+	added := pipe.ZAdd(ctx, key, redis.Z{Score: float64(now.Add(membership).UnixMicro()), Member: m.name})
 	pipe.Expire(ctx, key, setLife)
 	pipe.ZRemRangeByScore(ctx, key, "0", score(now))
 	count := pipe.ZCard(ctx, key)
 	_, err = pipe.Exec(ctx)
+	m.accepted.Store(err == nil)
+	m.lapses.Add(added.Val())
 	return count.Val(), err
+}
+
+// checkKey makes sure that a key of another type is not given an expiry, and that a set is not left without one.
+func (m *Member) checkKey(ctx context.Context) error {
+	if err := m.store.Client.ZCard(ctx, m.store.Prefix).Err(); err != nil {
+		return err
+	}
+	if err := m.store.Client.Expire(ctx, m.store.Prefix, setLife).Err(); err != nil {
+		return err
+	}
+	return m.tasks.Context.Err() // a process that is ending need not join
 }
 
 // Leave removes this instance's entry. If that fails it lapses by itself.
 func (m *Member) Leave() {
-	m.call(func(ctx context.Context) error {
+	if !m.accepted.Load() {
+		return
+	}
+	m.call(context.Background(), m.store.Timeout, func(ctx context.Context) error {
 		pipe := m.store.Client.Pipeline() // the documented ACL has no ZREM
-		pipe.ZAdd(ctx, m.store.Prefix, redis.Z{Member: m.name})
+		pipe.ZAddXX(ctx, m.store.Prefix, redis.Z{Member: m.name})
 		pipe.ZRemRangeByScore(ctx, m.store.Prefix, "0", "0")
 		_, err := pipe.Exec(ctx)
 		return err

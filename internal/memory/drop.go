@@ -3,7 +3,6 @@ package memory
 import (
 	"math"
 	"math/rand/v2"
-	"sync/atomic"
 	"time"
 
 	"github.com/tokenbucket/tokenbucket/internal/bucket"
@@ -16,14 +15,14 @@ const (
 	ownLife = 24*time.Hour + 2*time.Minute
 )
 
-// evict removes the fullest of a sample of the shard's entries. The newest is always a candidate
-// and loses ties, so a flood of new keys displaces itself and not a throttled key.
-func (t *Table[X]) evict(s *shard[X], newcomer *bucket.State) bool {
+// evict removes the fullest of a sample of the shard's entries, or of those with long keys. The
+// newest is always a candidate and loses ties, so a flood of new keys displaces itself and not a throttled key.
+func (t *Table[X]) evict(s *shard[X], newcomer *bucket.State, longOnly bool) bool {
 	now := t.clock.Now()
 	var victim *Entry[X]
 	most, left := -2.0, sampleSize
 	consider := func(e *Entry[X]) {
-		if e == nil || !e.TryLock() { // one in use is no victim
+		if e == nil || longOnly && e.excess() == 0 || !e.TryLock() { // one in use is no victim
 			return
 		}
 		if e.counted {
@@ -37,7 +36,7 @@ func (t *Table[X]) evict(s *shard[X], newcomer *bucket.State) bool {
 		}
 	}
 	consider(s.newest)
-	newestBusy := s.newest != nil && victim == nil
+	newestBusy := s.newest != nil && victim == nil && !longOnly
 	ss := s.load()
 	i := rand.IntN(len(ss)) //nolint:gosec // a sample need not be secret
 	for n := 0; n < len(ss) && most < 1 && (left > 0 || most < 0 && n < maxSearch); n, i = n+1, ss.next(i) {
@@ -51,7 +50,7 @@ func (t *Table[X]) evict(s *shard[X], newcomer *bucket.State) bool {
 		return false
 	}
 	_, hash := t.place(victim.Key())
-	s.remove(s.index(hash, victim))
+	t.remove(s, s.index(hash, victim))
 	return true
 }
 
@@ -93,7 +92,7 @@ func (t *Table[X]) startSweeper() {
 // sweep drops the buckets that are full, one shard at a time, and frees their memory.
 func (t *Table[X]) sweep(minutes int) {
 	for i := range t.shards {
-		t.shards[i].sweep(t.clock.Now(), minutes, &t.size)
+		t.sweepShard(&t.shards[i], t.clock.Now(), minutes)
 	}
 	t.sweepMu.Lock()
 	t.sweeper = nil
@@ -103,7 +102,7 @@ func (t *Table[X]) sweep(minutes int) {
 	}
 }
 
-func (s *shard[X]) sweep(now int64, minutes int, size *atomic.Int64) {
+func (t *Table[X]) sweepShard(s *shard[X], now int64, minutes int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	ss, before := s.load(), s.used
@@ -113,9 +112,9 @@ func (s *shard[X]) sweep(now int64, minutes int, size *atomic.Int64) {
 			continue
 		}
 		e.idle = uint16(min(int(e.idle)+minutes, math.MaxUint16))
-		if e.counted && !e.Pinned && e.expired(now) {
-			s.remove(i)
-			size.Add(-1)
+		if e.counted && !e.Pinned && t.expired(e, now) {
+			t.remove(s, i)
+			t.size.Add(-1)
 			i-- // another entry may have moved in
 		}
 		e.Unlock()
@@ -125,13 +124,17 @@ func (s *shard[X]) sweep(now int64, minutes int, size *atomic.Int64) {
 	}
 }
 
-func (e *Entry[X]) expired(now int64) bool {
+func (t *Table[X]) expired(e *Entry[X], now int64) bool {
 	s := e.Load()
 	age := now - s.Stamp
 	if s.Rule.Own {
 		age = (time.Duration(e.idle)*time.Minute - ownLife).Microseconds()
 	}
-	return age >= max(s.UntilFull(), s.Pause)
+	needed := max(s.UntilFull(), s.Pause)
+	if t.linger != nil {
+		needed += needed/4 + t.linger(&e.Extra)
+	}
+	return age >= needed
 }
 
 // Close stops the sweeper.

@@ -84,22 +84,42 @@ func (e *Entry[X]) PlainRule() *bucket.Rule {
 	return e.rule
 }
 
+// Rule returns the bucket's rule, or nil for a missing key.
+func (e *Entry[X]) Rule() *bucket.Rule { return e.rule }
+
 // TakePlain is Take for nearly all calls, and twice as fast, like the script's first loop. It takes
 // as many tokens as there are from least > 0 to most, or none.
 func (e *Entry[X]) TakePlain(now, least, most int64) (taken int64, left bucket.Amount) {
-	if left, now = e.balance, max(now, e.stamp); now > e.stamp {
-		left = e.rule.Refilled(left, now-e.stamp)
-	}
-	if left.Whole < least {
+	if left = e.balanceAt(now); left.Whole < least {
 		e.denied = true
 		return 0, left
 	}
 	taken = min(most, left.Whole)
 	left.Whole -= taken
-	if e.balance, e.stamp = left, now; e.rest != nil {
-		e.rest.due = now
-	}
+	e.leave(now, left)
 	return taken, left
+}
+
+// PayPlain is TakePlain for a cost that need not be whole.
+func (e *Entry[X]) PayPlain(now int64, cost bucket.Amount) (left bucket.Amount, paid bool) {
+	if left = e.rule.Sub(e.balanceAt(now), cost); left.Whole >= 0 {
+		e.leave(now, left)
+	}
+	return left, left.Whole >= 0
+}
+
+func (e *Entry[X]) balanceAt(now int64) bucket.Amount {
+	if now > e.stamp {
+		return e.rule.Refilled(e.balance, now-e.stamp)
+	}
+	return e.balance
+}
+
+// leave stores what a plain take has left.
+func (e *Entry[X]) leave(now int64, left bucket.Amount) {
+	if e.balance, e.stamp = left, max(now, e.stamp); e.rest != nil {
+		e.rest.due = e.stamp
+	}
 }
 
 // Amend runs bucket.Amend and keeps the new state.

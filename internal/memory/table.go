@@ -21,6 +21,8 @@ import (
 const (
 	maxShards    = 256
 	keysPerShard = 256 // at least, when the table is full: enough to choose a victim from
+	// Beyond shortKey bytes each, keys share a budget, which is at least minBudget.
+	shortKey, budgetPerKey, minBudget = 128, 64, 4 << 20
 )
 
 // A Table maps keys of at most bucket.MaxKeyLen bytes to entries. It is safe for concurrent use.
@@ -31,9 +33,12 @@ type Table[X any] struct {
 	shards  []shard[X]
 	clock   clock.Clock
 	maxKeys int64
+	budget  int64
+	linger  func(*X) int64
 
 	_    [64]byte // keeps writes to size off the cache line of the fields above
 	size atomic.Int64
+	long atomic.Int64 // bytes of the budget in use
 
 	sweepMu sync.Mutex
 	sweeper *time.Timer   // runs while the table has entries
@@ -41,10 +46,15 @@ type Table[X any] struct {
 	closed  bool
 }
 
-// New returns a table of at most maxKeys entries.
-func New[X any](maxKeys int, c clock.Clock) *Table[X] {
+// New returns a table of at most maxKeys entries, or fewer if their keys are long. An entry is
+// dropped once its bucket is full, unless linger is given and says how much longer to keep it,
+// beyond a further quarter of the time that it took to fill.
+func New[X any](maxKeys int, c clock.Clock, linger func(*X) int64) *Table[X] {
 	n := min(max(maxKeys/keysPerShard, 1), maxShards)
-	return &Table[X]{seed: maphash.MakeSeed(), shards: make([]shard[X], 1<<(bits.Len(uint(n))-1)), clock: c, maxKeys: int64(maxKeys)}
+	return &Table[X]{
+		seed: maphash.MakeSeed(), shards: make([]shard[X], 1<<(bits.Len(uint(n))-1)), clock: c, linger: linger,
+		maxKeys: int64(maxKeys), budget: max(min(int64(maxKeys), 1<<40)*budgetPerKey, minBudget),
+	}
 }
 
 // Len returns the number of entries.
@@ -101,14 +111,38 @@ func (t *Table[X]) admitOrRemove(e *Entry[X]) {
 	s, hash := t.place(e.Key())
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if keep && (t.grow() || t.evict(s, &state)) {
+	if keep && t.makeRoom(s, e, &state) {
 		e.counted, s.newest = true, e
 		return
 	}
 	if e.counted {
 		t.size.Add(-1)
 	}
-	s.remove(s.index(hash, e))
+	t.remove(s, s.index(hash, e))
+}
+
+// makeRoom counts a new entry. It evicts one other if the table is full, and those with long keys while that is over budget.
+func (t *Table[X]) makeRoom(s *shard[X], e *Entry[X], state *bucket.State) bool {
+	if !t.grow() && !t.evict(s, state, false) {
+		return false
+	}
+	if excess := e.excess(); excess > 0 {
+		for t.long.Add(excess); t.long.Load() > t.budget && t.evict(s, state, true); {
+			t.size.Add(-1)
+		}
+	}
+	return true
+}
+
+// excess returns how much of the budget the entry's key takes.
+func (e *Entry[X]) excess() int64 { return max(int64(e.keyLen)-shortKey, 0) }
+
+// remove frees a slot of a locked shard, and its part of the budget.
+func (t *Table[X]) remove(s *shard[X], i int) {
+	if e := s.load()[i].entry.Load(); e.counted && e.excess() > 0 {
+		t.long.Add(-e.excess())
+	}
+	s.remove(i)
 }
 
 func (t *Table[X]) grow() bool {
@@ -148,17 +182,16 @@ func (t *Table[X]) UnlockAll(entries []*Entry[X]) {
 	}
 }
 
-// Keys returns the keys of the entries that pass a test, which is given each one locked.
-func (t *Table[X]) Keys(test func(*Entry[X]) bool) (keys []string) {
+// Each calls visit with every entry, locked.
+func (t *Table[X]) Each(visit func(*Entry[X])) {
 	var entries []*Entry[X]
 	for i := range t.shards {
 		entries = t.shards[i].appendTo(entries[:0])
 		for _, e := range entries {
-			if e.Lock(); e.counted && !e.removed && test(e) {
-				keys = append(keys, e.Key())
+			if e.Lock(); e.counted && !e.removed {
+				visit(e)
 			}
 			e.Unlock()
 		}
 	}
-	return keys
 }

@@ -19,7 +19,7 @@ func TestEntryFillsOneCacheLine(t *testing.T) {
 
 // Each goroutine checks its own keys against a map, while the others move them about.
 func TestTableIsAMap(t *testing.T) {
-	table := New[struct{}](1000, clock.NewManual(nil))
+	table := New[struct{}](1000, clock.NewManual(nil), nil)
 	defer table.Close()
 	rule := &bucket.Rule{Cap: bucket.Amount{Whole: 1}, Gain: 1, Unit: 1}
 	var wg sync.WaitGroup
@@ -47,11 +47,12 @@ func TestTableIsAMap(t *testing.T) {
 		})
 	}
 	wg.Wait()
-	listed, want := len(table.Keys(func(*Entry[struct{}]) bool { return true })), 0
+	var listed, want int
+	table.Each(func(*Entry[struct{}]) { listed++ })
 	for _, model := range models {
 		want += len(model)
 	}
 	if listed != want || table.Len() != want {
-		t.Errorf("Keys lists %d entries and Len is %d, want %d", listed, table.Len(), want)
+		t.Errorf("Each visits %d entries and Len is %d, want %d", listed, table.Len(), want)
 	}
 }

@@ -7,7 +7,7 @@ import (
 	"github.com/tokenbucket/tokenbucket/internal/bucket"
 )
 
-// The verbs of a Shard wait at most the store's timeout. The error is the context's, one about a
+// The verbs of a Shard wait as long as watch.go allows. The error is the context's, one about a
 // key, ErrSplit or a *Failure. Outcomes on the shared timeline are on Redis's clock.
 
 // Take runs bucket.Take in Redis. The keys must be in one Group.
@@ -38,6 +38,8 @@ const (
 	peek
 	amend
 	reset
+	probe   // writes to a key, and leaves it as it was
+	nothing // only takes the script to a key's server
 )
 
 // A call is a verb on its way to Redis and back. It has its own copy of the arguments, so that a

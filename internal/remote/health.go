@@ -5,34 +5,14 @@ import (
 	"context"
 	"errors"
 	"net"
-	"strings"
 	"sync/atomic"
 	"time"
-
-	"github.com/redis/go-redis/v9"
 
 	"github.com/tokenbucket/tokenbucket/internal/bucket"
 )
 
 // failuresToTrip is how many failed batches in a row take a shard Down.
 const failuresToTrip = 3
-
-// A Failure is Redis's failure to decide a call, as opposed to a fault of the call or its key.
-type Failure struct {
-	Cause      error
-	MayHaveRun bool // it was sent and not answered
-}
-
-func (f *Failure) Error() string { return f.Cause.Error() }
-
-// ErrSplit means that Redis refuses to take a call's keys together, as while their slot migrates.
-// Nothing has run.
-var ErrSplit = errors.New("tokenbucket: the keys cannot be used together now")
-
-var (
-	errTimeout = errors.New("no answer within the timeout")
-	errUnsent  = errors.New("no working connection within the timeout")
-)
 
 // Phase is how far a shard is trusted. The shard itself goes Down; its user brings it back.
 type Phase uint32
@@ -70,16 +50,16 @@ func (h *health) Cause() error {
 }
 
 // wrote ends a run of failures. A batch that only read proves nothing: a replica or a full server answers those.
-func (h *health) wrote() {
-	if h.failures.Load() != 0 {
-		h.failures.Store(0)
+func (s *Shard) wrote() {
+	if raise(&s.store.wrote); s.failures.Load() != 0 {
+		s.failures.Store(0)
 	}
 }
 
-func (s *Shard) failed(cause error, a *bucket.Ask) {
+func (s *Shard) failed(cause error, key string) {
 	s.cause.Store(&cause)
 	if s.failures.Add(1) >= failuresToTrip && Phase(s.phase.Swap(uint32(Down))) == Up {
-		s.store.OnDown(s, bucket.Target{Key: a.Key, Rule: a.Rule})
+		s.store.OnDown(s, key)
 	}
 }
 
@@ -91,18 +71,23 @@ func (s *Shard) Addr() string {
 	return s.server.Options().Addr
 }
 
-// anyRule is for a probe that follows a call with no limit of its own.
-var anyRule = bucket.Compile(1, 1, time.Second, false)
+// Stall returns how long go-redis may wait on the shard's server, if that last failed by hanging.
+func (s *Shard) Stall() time.Duration {
+	if cause := s.Cause(); s.server != nil && (errors.Is(cause, errTimeout) || errors.Is(cause, errUnsent)) {
+		return max(s.server.Options().ReadTimeout, 0)
+	}
+	return 0
+}
 
-// Probe checks that a bucket's server can decide calls again. It can outlast ctx.
+// Probe checks that a key's server can decide calls again. It can outlast ctx.
 //
-// It charges the bucket nothing, which writes to it as any call does. No other command shows as
-// much: a replica or a full server answers PING, and an ACL may forbid only the script.
+// The script writes to the key and leaves it as it was. No other command shows as much: a replica
+// or a full server answers PING, and an ACL may forbid only the script.
 //
 // After a pool's worth of failed dials go-redis redials only once a second. So unless insist is
 // set, a server that refused the last connection is first dialled outside the pool.
-func (s *Shard) Probe(ctx context.Context, t bucket.Target, insist bool) error {
-	if c, ok := s.store.Client.(cluster); ok {
+func (s *Shard) Probe(ctx context.Context, key string, insist bool) error {
+	if c := s.store.cluster; c != nil {
 		c.ReloadState(ctx) // go-redis does not look for a failover after a command that it may not retry
 	}
 	s.store.loadTopology()
@@ -114,11 +99,11 @@ func (s *Shard) Probe(ctx context.Context, t bucket.Target, insist bool) error {
 		}
 		_ = conn.Close() // it has served its purpose
 	}
-	t.Rule = cmp.Or(t.Rule, &anyRule)
-	var p plan
-	p.add(&call{verb: amend, asks: []bucket.Ask{{Target: t}}, change: bucket.Charge(0)})
-	s.exchange(ctx, []*plan{&p}, new(writeFlag))
-	if err := p.cmd.Err(); err != nil {
+	_, err := s.alone(ctx, probe, key)
+	switch {
+	case err == nil:
+		raise(&s.store.wrote)
+	case refusalOf(err) != forbiddenKey: // which is no fault of the server's
 		err = s.store.redact(err)
 		s.cause.Store(&err)
 		return err
@@ -126,14 +111,19 @@ func (s *Shard) Probe(ctx context.Context, t bucket.Target, insist bool) error {
 	return nil
 }
 
-// redact cuts a server's error short where it starts to quote a key or a command's arguments.
-func (s *Store) redact(err error) error {
-	if _, ok := errors.AsType[redis.Error](err); ok {
-		for _, quote := range []string{", with args", " '" + s.Prefix} {
-			if before, _, found := strings.Cut(err.Error(), quote); found {
-				return errors.New(before)
-			}
-		}
-	}
-	return err
+// Time reads the clock of the server that holds a key, through the script, since proxies refuse TIME.
+// Like a call, it shows whether the server has stopped answering. It can outlast ctx.
+func (s *Store) Time(ctx context.Context, key string) (time.Time, error) {
+	s.loadTopology()
+	reply, err := s.Shard(key).alone(ctx, nothing, key)
+	now := reply.time()
+	return time.UnixMicro(now), cmp.Or(err, reply.err)
+}
+
+// alone makes a script call of the library's own, outside any batch.
+func (s *Shard) alone(ctx context.Context, v verb, key string) (replyReader, error) {
+	p := &plan{internal: true}
+	p.add(&call{verb: v, asks: []bucket.Ask{{Target: bucket.Target{Key: key}}}})
+	s.exchange(ctx, new(progress), p)
+	return replyReader{rest: p.cmd.Val()}, p.cmd.Err()
 }

@@ -1,6 +1,6 @@
 package remote
 
-// What keys are called in Redis, and which of them may share a script call.
+// What keys are called in Redis.
 
 import (
 	"hash/crc32"
@@ -37,30 +37,6 @@ func KeyOf(name, prefix string, hashTags int) string {
 		return rest
 	}
 	return strings.TrimPrefix(key, ownTag)
-}
-
-// Group returns a name that keys have in common if a call on them all can be atomic.
-func (s *Store) Group(key string) string {
-	if s.home.server != nil && s.mixesTags.Load() {
-		return ""
-	}
-	if tag := hashTag(s.before(key)); tag != "" {
-		return tag
-	}
-	name := s.before(key) + key
-	if tag := hashTag(name); tag != "" {
-		return tag
-	}
-	return name
-}
-
-// scriptGroup returns a name that a shard's keys have in common if one script call can hold them all.
-// A Ring sends a script to its first key's server, so a key that has moved since it was queued goes alone.
-func (s *Shard) scriptGroup(key string) string {
-	if s.server != nil && s.store.mixesTags.Load() && s.store.Shard(key) == s {
-		return ""
-	}
-	return s.store.Group(key)
 }
 
 func hashTag(name string) string {

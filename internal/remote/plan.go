@@ -17,10 +17,12 @@ type plan struct {
 	index map[string]int32 // of keys, once there are too many to search
 	order []int32          // the keys as the script gets them
 
-	now    int64 // the time that the script was told
-	writer planWriter
-	cmd    once
-	states []bucket.State // scratch space for one call
+	internal bool  // it holds no caller's calls
+	now      int64 // the time that the script was told
+	writer   planWriter
+	payload  payload
+	cmd      once
+	states   []bucket.State // scratch space for one call
 }
 
 type step struct {
@@ -29,15 +31,12 @@ type step struct {
 }
 
 type planKey struct {
-	name     string
 	rule     *bucket.Rule // of its first step
 	lastStep int32
 	steps    int32
 	place    int // in KEYS, from 1
 
-	// From the reply on.
-	state  bucket.State
-	denied bool
+	Report // all but its Key comes from the reply
 	err    error
 }
 
@@ -61,18 +60,18 @@ func (p *plan) key(t *bucket.Target) int32 {
 		}
 	} else {
 		for k := range p.keys {
-			if p.keys[k].name == t.Key {
+			if p.keys[k].Key == t.Key {
 				return int32(k)
 			}
 		}
 	}
-	p.keys = append(p.keys, planKey{name: t.Key, rule: t.Rule})
+	p.keys = append(p.keys, planKey{Report: Report{Key: t.Key}, rule: t.Rule})
 	if len(p.keys) > searchable {
 		if p.index == nil {
 			p.index = map[string]int32{}
 		}
 		for k := len(p.index); k < len(p.keys); k++ {
-			p.index[p.keys[k].name] = int32(k)
+			p.index[p.keys[k].Key] = int32(k)
 		}
 	}
 	return int32(len(p.keys) - 1)
@@ -150,21 +149,25 @@ func (p *plan) place(k int32) int {
 	return key.place
 }
 
-// command makes the script call for a written plan.
-func (p *plan) command(s *Store, flag *writeFlag) once {
+// command writes the plan, and makes its script call.
+func (p *plan) command(shard *Shard, pr *progress, now int64) once {
+	p.write(now)
+	s := shard.store
 	args := append(make([]any, 0, 4+len(p.order)), "evalsha", s.sha, len(p.order))
 	// One allocation holds every prefixed key.
-	size := len(p.order) * len(s.before(p.keys[0].name))
+	size := len(p.order) * len(s.before(p.keys[0].Key))
 	for _, k := range p.order {
-		size += len(p.keys[k].name)
+		size += len(p.keys[k].Key)
 	}
 	var keys strings.Builder
 	keys.Grow(size)
 	for _, k := range p.order {
 		start := keys.Len()
-		keys.WriteString(s.before(p.keys[k].name))
-		keys.WriteString(p.keys[k].name)
+		keys.WriteString(s.before(p.keys[k].Key))
+		keys.WriteString(p.keys[k].Key)
 		args = append(args, keys.String()[start:])
 	}
-	return newCommand(append(args, &payload{p.writer.buf, flag}))
+	p.payload = payload{plan: p, shard: shard, progress: pr}
+	p.cmd = newCommand(append(args, &p.payload))
+	return p.cmd
 }

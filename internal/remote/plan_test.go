@@ -28,7 +28,7 @@ func check(t *testing.T, err error) {
 // runBatch sends calls as one batch, and returns its plan.
 func runBatch(s *Shard, calls []*call) *plan {
 	var t trip
-	t.send(s, &batch{calls: calls, written: new(writeFlag)})
+	t.send(s, &batch{calls: calls})
 	t.deliver(s, 0)
 	return t.plans[0]
 }
@@ -37,14 +37,14 @@ func newCall(v verb, change bucket.Change, asks ...bucket.Ask) *call {
 	return &call{verb: v, change: change, asks: asks, done: make(chan error, 1)}
 }
 
-func newStore(t *testing.T, options *redis.Options, onState func(string, bucket.State, bool)) *Store {
+func newStore(t *testing.T, options *redis.Options, onReport func(*Report)) *Store {
 	script, err := os.ReadFile("../../script.lua")
 	check(t, err)
 	client := redis.NewClient(options)
 	t.Cleanup(func() { _ = client.Close() })
 	return New(Config{
 		Client: client, Script: string(script), Prefix: "p:", Timeout: time.Minute, Clock: clock.New(),
-		OnState: onState, OnDown: func(*Shard, bucket.Target) {},
+		OnReport: onReport, OnDown: func(*Shard, string) {},
 	})
 }
 
@@ -114,8 +114,10 @@ func (m *mixer) call() *call {
 	case 8:
 		return newCall(amend, bucket.Pause(m.Int64N(2)*m.Int64N(2_000_000)), a)
 	case 9:
-		ceiling, owed := a.Rule.Amount(m.Float64()*20), a.Rule.Amount(m.Float64()*8-5)
-		return newCall(amend, bucket.Bill{Ceiling: ceiling, Owed: owed, Floor: -m.Int64N(3), Pause: m.Int64N(2) * 1000}, a)
+		return newCall(amend, bucket.Bill{
+			IfLost: a.Rule.Amount(m.Float64() * 20), Admitted: a.Rule.Amount(m.Float64()*16 - 7), Floor: 3 - m.Int64N(12),
+			Settled: m.Int64N(5) - 2, Pause: m.Int64N(2) * 1000, Unless: bucket.Mark{Set: m.IntN(2) == 0, Stamp: a.Now, Whole: m.Int64N(5)},
+		}, a)
 	case 10:
 		if n := len(m.granted); n > 0 {
 			last := m.granted[n-1]
@@ -129,7 +131,7 @@ func (m *mixer) call() *call {
 
 func agree(t *testing.T, addr string, batches int) {
 	ctx, states := context.Background(), map[string]bucket.State{}
-	store := newStore(t, &redis.Options{Addr: addr}, func(key string, s bucket.State, _ bool) { states[key] = s })
+	store := newStore(t, &redis.Options{Addr: addr}, func(r *Report) { states[r.Key] = r.State })
 	check(t, store.Client.Set(ctx, "p:0", "text", 0).Err())
 	runBatch(store.home, []*call{newCall(take, nil, askFor("1", compile(1e6, 1e-6, false), 1e6))}) // key 1 is on the other timeline
 	m := mixer{Rand: rand.New(rand.NewPCG(1, 2))}
@@ -168,7 +170,7 @@ func agree(t *testing.T, addr string, batches int) {
 }
 
 func TestCrowdFoldsIntoFewRuns(t *testing.T) {
-	store := newStore(t, &redis.Options{Addr: miniredis.RunT(t).Addr()}, func(string, bucket.State, bool) {})
+	store := newStore(t, &redis.Options{Addr: miniredis.RunT(t).Addr()}, nil)
 	rule := compile(60, 1e-6, false)
 	var calls []*call
 	for i := range 100 {

@@ -2,6 +2,19 @@ package remote
 
 import "github.com/tokenbucket/tokenbucket/internal/bucket"
 
+// A Report is what a batch did to a bucket.
+type Report struct {
+	Key    string
+	State  bucket.State // as the batch left it, on the store's Clock
+	Denied bool         // it denied a call
+	// FullAt before the batch, or 0 if it found no bucket under this limit, and after it. They are on
+	// the bucket's own timeline, so reports can be compared exactly.
+	Before, After float64
+
+	found *bucket.Rule
+	wrote bool
+}
+
 // replay works out each call's outcome by doing in Go, in order, what the script did. landed is
 // when the reply arrived. It reports whether the script is sure to have written anything.
 func (p *plan) replay(s *Shard, landed int64) (wrote bool, err error) {
@@ -9,9 +22,12 @@ func (p *plan) replay(s *Shard, landed int64) (wrote bool, err error) {
 	redisTime := reply.time()
 	for _, k := range p.order {
 		key := &p.keys[k]
-		key.state, key.err = reply.state(key.rule)
-		if st := &key.state; st.Stamp > redisTime+tolerance && !st.Rule.Own { // Redis's clock has stepped back
+		key.State, key.err = reply.state(key.rule)
+		if st := &key.State; st.Stamp > redisTime+tolerance && !st.Rule.Own { // Redis's clock has stepped back
 			st.Stamp, st.Due = redisTime, max(st.Due-(st.Stamp-redisTime), 0)
+		}
+		if key.found = key.State.Rule; key.found != nil && s.store.OnReport != nil {
+			key.Before = key.State.FullAt()
 		}
 	}
 	if reply.err != nil {
@@ -23,19 +39,34 @@ func (p *plan) replay(s *Shard, landed int64) (wrote bool, err error) {
 	}
 	for _, c := range p.calls {
 		c.err = p.run(c, now)
-		wrote = wrote || c.err == nil && (c.verb == amend || c.decision[0].Taken > 0)
 	}
 
 	offset := s.learnOffset(redisTime, p.now, landed)
 	for k := range p.keys {
-		if key := &p.keys[k]; key.err == nil {
-			if st := &key.state; st.Rule != nil && !st.Rule.Own {
-				st.Stamp, st.Due = st.Stamp-offset, st.Due-offset
-			}
-			s.store.OnState(key.name, key.state, key.denied)
+		key := &p.keys[k]
+		if wrote = wrote || key.wrote; key.err == nil && s.store.OnReport != nil {
+			key.finish(offset)
+			s.store.OnReport(&key.Report)
 		}
 	}
 	return wrote, nil
+}
+
+// finish completes a report after the last call on its bucket.
+func (r *Report) finish(offset int64) {
+	st := &r.State
+	if st.Rule == nil || r.found == nil || !r.found.Same(st.Rule) {
+		r.Before = 0
+	}
+	if r.After = r.Before; st.Rule == nil {
+		return
+	}
+	if r.wrote {
+		r.After = st.FullAt()
+	}
+	if !st.Rule.Own {
+		st.Stamp, st.Due = st.Stamp-offset, st.Due-offset
+	}
 }
 
 // run applies a call to the plan's buckets, and leaves it its decision.
@@ -48,7 +79,7 @@ func (p *plan) run(c *call, sharedNow int64) (err error) {
 		if a := &c.asks[i]; a.Rule == nil || !a.Rule.Own {
 			a.Now = sharedNow
 		}
-		p.states = append(p.states, p.keys[k].state)
+		p.states = append(p.states, p.keys[k].State)
 	}
 	if c.verb == take {
 		c.decision, err = bucket.Take(p.states, c.asks, c.decision[:0])
@@ -67,7 +98,8 @@ func (p *plan) run(c *call, sharedNow int64) (err error) {
 	for i, k := range c.keys {
 		o, key := &c.decision[i], &p.keys[k]
 		if o.InRedis = true; c.verb != peek {
-			key.state, key.denied = o.State, key.denied || c.verb == take && !o.Allowed
+			key.State, key.Denied = o.State, key.Denied || c.verb == take && !o.Allowed
+			key.wrote = key.wrote || c.verb == amend || o.Taken > 0
 		}
 	}
 	return nil

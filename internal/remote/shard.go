@@ -30,6 +30,11 @@ type Shard struct {
 	offset atomic.Int64 // Redis's clock less ours, never an overestimate
 	waking atomic.Int32 // callers that have an answer and have not run yet
 	health
+	silence
+
+	tested   atomic.Uint32 // a layout
+	retestAt atomic.Int64
+	checked  atomic.Bool // its connections are, before each use
 
 	mu       sync.Mutex
 	queue    []*batch // not yet taken by a worker; only the last can grow
@@ -40,17 +45,21 @@ type Shard struct {
 	busy     int // workers that count against the window
 	idle     int
 	stuck    int
+	starved  int // round trips that are waiting for the pool to have a connection
 	window   window
 	folded   bool        // the last large batch had many calls for each key
 	watchdog *time.Timer // runs while there are batches or spare workers
+	watchAt  time.Duration
+	lag      time.Duration // how late the watchdog has lately been
 }
 
 type batch struct {
 	calls    []*call
 	items    int
-	deadline time.Duration
-	written  *writeFlag
-	expired  bool
+	opened   time.Duration
+	taken    bool // by a worker
+	progress progress
+	failure  *Failure // if it has timed out
 }
 
 func newShard(store *Store, own server) *Shard {
@@ -87,22 +96,37 @@ func (s *Shard) openBatch() {
 	if n := len(s.spare); n > 0 {
 		b, s.spare = s.spare[n-1], s.spare[:n-1]
 	} else {
-		b = &batch{written: new(writeFlag)}
+		b = new(batch)
 	}
-	b.deadline = s.store.uptime() + s.store.Timeout
+	b.opened = s.store.uptime()
 	s.queue = append(s.queue, b)
 	if s.watchdog == nil {
-		s.watchdog = time.AfterFunc(s.store.Timeout, s.watch)
+		s.watchdog, s.watchAt = time.AfterFunc(s.store.Timeout, s.watch), b.opened+s.store.Timeout
 	}
 }
 
 // room returns how many batches may be in flight, counting the first in the queue. One that has
-// waited for a sixteenth of its time may be behind a dead connection, so it gets another.
+// waited for a sixteenth of the timeout may be behind a dead connection, so it gets another.
 func (s *Shard) room() int {
-	if b := s.queue[0]; b.items >= largeBatch*3/4 && !s.folded || b.deadline-s.store.uptime() < s.store.Timeout*15/16 {
+	if s.starved > 0 {
+		return 0
+	}
+	if b := s.queue[0]; b.items >= largeBatch*3/4 && !s.folded || s.store.uptime()-b.opened > s.store.Timeout/16 {
 		return max(s.window.size, overlap)
 	}
 	return s.window.size
+}
+
+// waitForPool gives a connection time to come free. No batch starts meanwhile, or it would take that one.
+func (s *Shard) waitForPool() {
+	s.mu.Lock()
+	s.starved++
+	s.mu.Unlock()
+	time.Sleep(time.Millisecond)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.starved--
+	s.summon()
 }
 
 // summon sets a worker going, if a batch has none on its way and there is room.
@@ -155,6 +179,8 @@ func (s *Shard) take() *batch {
 		s.mu.Lock()
 		if len(s.queue) > 0 && s.busy <= s.room() {
 			b := s.queue[0]
+			b.taken = true
+			b.progress.connecting(s.store.uptime())
 			s.queue, s.flying = slices.Delete(s.queue, 0, 1), append(s.flying, b)
 			s.mu.Unlock()
 			return b
@@ -175,7 +201,7 @@ func (s *Shard) take() *batch {
 func (s *Shard) land(b *batch, start, rtt time.Duration, keys int) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if b.expired {
+	if b.failure != nil {
 		s.stuck--
 		s.summon()
 		return false
@@ -185,63 +211,20 @@ func (s *Shard) land(b *batch, start, rtt time.Duration, keys int) bool {
 	if len(b.calls) >= largeBatch {
 		s.folded = len(b.calls) >= foldFactor*keys
 	}
-	s.window.observe(start+rtt, start-(b.deadline-s.store.Timeout), rtt)
+	s.window.observe(start+rtt, start-b.opened, rtt)
 	return true
 }
 
 // recycle keeps a batch's memory, and reports whether calls are queued.
 func (s *Shard) recycle(b *batch) bool {
 	clear(b.calls)
-	b.calls, b.items = b.calls[:0], 0
-	b.written.Store(unwritten)
+	*b = batch{calls: b.calls[:0]}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if len(s.spare) < maxWindow {
 		s.spare = append(s.spare, b)
 	}
 	return len(s.queue) > 0
-}
-
-// watch fails the batches that are past their deadline. One timer serves them all, and it is
-// also what sends spare workers home.
-func (s *Shard) watch() {
-	s.mu.Lock()
-	now := s.store.uptime()
-	var late []*batch
-	expire := func(b *batch) bool {
-		if b.expired = b.deadline <= now; b.expired {
-			late, s.items = append(late, b), s.items-b.items
-		}
-		return b.expired
-	}
-	s.flying = slices.DeleteFunc(s.flying, expire)
-	s.busy, s.stuck = s.busy-len(late), s.stuck+len(late)
-	s.queue = slices.DeleteFunc(s.queue, expire)
-	for range s.queue {
-		s.summon()
-	}
-	switch {
-	case len(s.flying) > 0:
-		s.watchdog.Reset(s.flying[0].deadline - now)
-	case len(s.queue) > 0:
-		s.watchdog.Reset(s.queue[0].deadline - now)
-	default:
-		s.watchdog = nil
-		s.dismissLocked(1) // a new worker would slow the next call
-	}
-	s.mu.Unlock()
-
-	for _, b := range late {
-		f := &Failure{Cause: errTimeout, MayHaveRun: true}
-		if b.written.CompareAndSwap(unwritten, withheld) {
-			f = &Failure{Cause: errUnsent}
-		}
-		s.store.Metrics.Errors.Add(1)
-		s.failed(f.Cause, &b.calls[0].asks[0])
-		for _, c := range b.calls {
-			s.answer(c, f)
-		}
-	}
 }
 
 func (s *Shard) dismiss() {

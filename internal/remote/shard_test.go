@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"net"
 	"slices"
 	"sync"
@@ -87,9 +88,11 @@ func overRoutes(t *testing.T, n int, delay time.Duration, test func(t *testing.T
 		dial := func(context.Context, string, string) (net.Conn, error) { return mini.Dial() }
 		var rs []*route
 		for i := range n {
-			store := newStore(t, &redis.Options{Addr: "127.0.0.1:0", Dialer: dial}, func(string, bucket.State, bool) {})
+			store := newStore(t, &redis.Options{Addr: "127.0.0.1:0", Dialer: dial}, nil)
 			defer store.Close()
 			rs = append(rs, &route{Shard: store.home, delay: delay})
+			store.home.tested.Store(uint32(together))
+			store.home.retestAt.Store(math.MaxInt64)
 			store.Client.AddHook(rs[i])
 		}
 		test(t, rs)
@@ -226,21 +229,25 @@ func TestCallsInFlightShareTheNextTrip(t *testing.T) {
 }
 
 func TestCallThatTimesOutUnsentNeverRuns(t *testing.T) {
-	overRoute(t, 2*time.Minute, func(t *testing.T, r *route) {
-		for i := range failuresToTrip {
+	overRoute(t, 15*time.Minute, func(t *testing.T, r *route) {
+		// Only the first is given time to set up a connection.
+		for i, want := range [failuresToTrip]time.Duration{r.store.SetUpTime(), r.store.Timeout, r.store.Timeout} {
 			if r.Phase() != Up {
 				t.Fatalf("down after %d failures", i)
 			}
 			start := time.Now()
 			_, err := r.take(t.Context(), "k")
-			if f, ok := errors.AsType[*Failure](err); !ok || f.MayHaveRun || time.Since(start) != r.store.Timeout {
-				t.Fatalf("%+v after %v, want a call that has not run, at the timeout", err, time.Since(start))
+			if f, ok := errors.AsType[*Failure](err); !ok || f.MayHaveRun || time.Since(start) != want {
+				t.Fatalf("%+v after %v, want a call that has not run, after %v", err, time.Since(start), want)
 			}
 		}
-		time.Sleep(time.Hour)
-		r.store.Timeout = time.Hour
+		time.Sleep(15 * time.Minute)
+		r.setDelay(0)
 		if used := r.used(t, "k"); used != 0 || r.Phase() != Down {
 			t.Errorf("%d tokens used in phase %v, want none and Down", used, r.Phase())
+		}
+		if pool := r.store.Client.PoolStats(); pool.Misses != pool.TotalConns {
+			t.Errorf("connections were thrown away: %+v", pool)
 		}
 	})
 }

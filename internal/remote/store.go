@@ -10,7 +10,6 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/tokenbucket/tokenbucket/internal/bucket"
 	"github.com/tokenbucket/tokenbucket/internal/clock"
 )
 
@@ -26,36 +25,40 @@ type Config struct {
 	Timeout  time.Duration
 	Clock    clock.Clock
 
-	// OnState receives the state in which a batch left a bucket, on Clock, and whether it denied a call.
-	OnState func(key string, state bucket.State, denied bool)
-	// OnDown is called when a shard leaves the Up phase, with a bucket that is on it.
-	OnDown func(s *Shard, t bucket.Target)
+	// OnReport, unless it is nil, hears what each batch did to each of its buckets.
+	OnReport func(*Report)
+	// OnDown is called when a shard leaves the Up phase, with a key that is on it.
+	OnDown func(s *Shard, key string)
 }
 
 // A Store is one limiter's use of a Redis client. It is safe for concurrent use.
 type Store struct {
 	Config
 	Metrics Metrics
+	welcome
 
 	sha    string
 	tagged []string // the prefix with each hash tag
 	start  time.Time
 	calls  sync.Pool // not global, since a channel may not cross a testing/synctest bubble
 
-	home   *Shard                                  // takes the keys whose server is unknown: all of them, on a single server
-	locate func(key string) (*redis.Client, error) // nil unless the client is a Cluster or a Ring
-	shards sync.Map                                // *redis.Client to *Shard
+	home    *Shard                                  // takes the keys whose server is unknown: all of them, on a single server
+	locate  func(key string) (*redis.Client, error) // nil unless the client is a Cluster or a Ring
+	cluster cluster                                 // nil unless the client is one
+	shards  sync.Map                                // *redis.Client to *Shard
 
-	located   atomic.Bool // locate has loaded the topology, so it no longer blocks
-	mixesTags atomic.Bool // a server takes any of its keys in one script call
-	closed    atomic.Bool
+	located atomic.Bool // locate has loaded the topology, so it no longer blocks
+	closed  atomic.Bool
 }
 
 // The abilities of go-redis's clients, as interfaces so that types which embed a client have them too.
 type (
 	server interface {
 		Options() *redis.Options
-		Time(ctx context.Context) *redis.TimeCmd
+		PoolStats() *redis.PoolStats
+		Pipeline() redis.Pipeliner
+		AddHook(redis.Hook)
+		Process(context.Context, redis.Cmder) error
 	}
 	cluster interface {
 		MasterForKey(ctx context.Context, key string) (*redis.Client, error)
@@ -75,13 +78,12 @@ func New(c Config) *Store {
 	switch client := c.Client.(type) {
 	case server:
 		s.home.server = client
-		s.mixesTags.Store(true)
 	case cluster:
+		s.cluster = client
 		s.locate = func(key string) (*redis.Client, error) { return client.MasterForKey(context.Background(), key) }
 	case ring:
 		s.locate = client.GetShardClientForKey
 		s.located.Store(true)
-		s.mixesTags.Store(true)
 	}
 	return s
 }
@@ -102,13 +104,10 @@ func (s *Store) Shard(key string) *Shard {
 	return shard.(*Shard)
 }
 
-// Time reads the clock of the server that holds a key, or of any if that is not known.
-func (s *Store) Time(ctx context.Context, key string) (time.Time, error) {
-	s.loadTopology()
-	if own := s.Shard(key).server; own != nil {
-		return own.Time(ctx).Result()
-	}
-	return s.Client.Time(ctx).Result()
+// Moved reports whether a key has left a shard for another server, as after a failover.
+func (s *Store) Moved(key string, from *Shard) bool {
+	now := s.Shard(key)
+	return now != from && now != s.home
 }
 
 // loadTopology makes the one call to locate that can block.

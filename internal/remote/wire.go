@@ -24,6 +24,7 @@ const (
 	stepPause
 	stepCancel
 	stepBill
+	stepProbe
 )
 
 const (
@@ -46,6 +47,8 @@ func (w *planWriter) int(v int64, size int) {
 
 // The places in the header of the fields that are filled in as the plan grows.
 const runsAt, hasTakesAt, hasAmendmentsAt = timeSize, timeSize + 2, timeSize + 3
+
+var emptyPlan [timeSize + 4]byte
 
 // header starts an empty plan.
 func (w *planWriter) header(now int64) {
@@ -113,6 +116,10 @@ func (w *planWriter) step(c *call, times int64, place func(i int) int) {
 		other(stepPeek)
 	case reset:
 		other(stepReset)
+	case probe:
+		other(stepProbe)
+	case nothing:
+		place(0)
 	case amend:
 		w.buf[hasAmendmentsAt] = 1
 		switch c := c.change.(type) {
@@ -123,7 +130,8 @@ func (w *planWriter) step(c *call, times int64, place func(i int) int) {
 		case bucket.Cancel:
 			other(stepCancel, c.Tokens, c.Due, c.PrevDue, bit(c.LessEarned))
 		case bucket.Bill:
-			other(stepBill, c.Ceiling.Whole, c.Ceiling.Part, c.Owed.Whole, c.Owed.Part, c.Floor, c.Pause)
+			other(stepBill, c.IfLost.Whole, c.IfLost.Part, c.Admitted.Whole, c.Admitted.Part, c.Floor, c.Settled, c.Pause,
+				bit(c.Unless.Set), c.Unless.Stamp, c.Unless.Whole)
 		}
 	}
 }

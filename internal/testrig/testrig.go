@@ -43,7 +43,7 @@ func (r *Rig) Guard() *fallback.Guard {
 	r.Cleanup(func() { _ = client.Close() })
 	return fallback.New(fallback.Config{
 		Config:     remote.Config{Client: client, Script: string(script), Prefix: "p:", Timeout: time.Minute, Clock: r.Clock},
-		Background: r.Clock, Logger: slog.New(slog.DiscardHandler), MaxKeys: 1000, Divide: true,
+		Background: r.Clock, Logger: slog.New(slog.DiscardHandler), MaxKeys: 1000, Policy: fallback.Equal,
 	})
 }
 
