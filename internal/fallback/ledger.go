@@ -65,7 +65,7 @@ func (l *ledger) follow(share *bucket.State) {
 	case l.seen.Rule == nil:
 		l.seen = bucket.State{Rule: r, Balance: r.Cap, Stamp: share.Stamp}
 	case l.seen.Rule != r:
-		l.seen = l.seen.Under(r)
+		l.seen = l.seen.At(share.Stamp).Under(r)
 	}
 }
 

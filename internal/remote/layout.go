@@ -77,21 +77,26 @@ func (s *Shard) scriptGroup(l layout, key string) string {
 
 // layoutFor returns the layout to send calls by. It tests the server if they are the first that need it.
 func (s *Shard) layoutFor(calls []*call, pr *progress) (layout, error) {
-	l := s.layout()
 	if s.store.cluster != nil {
 		return byTag, nil
 	}
-	if first := calls[0].asks[0].Key; l == untested && slices.ContainsFunc(calls, func(c *call) bool { return len(c.asks) > 1 || c.asks[0].Key != first }) {
+	l, first := s.layout(), calls[0].asks[0].Key
+	if !slices.ContainsFunc(calls, func(c *call) bool { return len(c.asks) > 1 || c.asks[0].Key != first }) {
+		return l, nil
+	}
+	if l == untested {
 		return s.test(context.Background(), pr)
 	}
-	if due := s.retestAt.Load(); l != untested && len(calls) > 1 && s.store.uptime() > time.Duration(due) && s.retestAt.CompareAndSwap(due, due+int64(layoutLife)) {
-		go func() {
-			ctx, cancel := context.WithTimeout(context.Background(), s.store.SetUpTime())
-			defer cancel()
-			_, _ = s.test(ctx, new(progress)) // if it fails the last result stands
-		}()
+	if now, due := int64(s.store.uptime()), s.retestAt.Load(); now > due && s.retestAt.CompareAndSwap(due, now+int64(layoutLife)) {
+		go s.retest()
 	}
 	return l, nil
+}
+
+func (s *Shard) retest() {
+	ctx, cancel := context.WithTimeout(context.Background(), s.store.SetUpTime())
+	defer cancel()
+	_, _ = s.test(ctx, new(progress)) // if it fails the last result stands
 }
 
 // test finds the shard's layout, and keeps it. The error is the server's failure to take part.
@@ -126,15 +131,15 @@ func (s *Shard) keyOn(newKey func() string) (key string) {
 	return key
 }
 
-// holdsAll creates buckets in one script call, looks for each on its own, and deletes them.
+// holdsAll creates buckets in one script call, and reports whether each can then be deleted on its own.
 func (s *Shard) holdsAll(ctx context.Context, pr *progress, newKey func() string) (bool, error) {
 	create, remove := &plan{internal: true}, &plan{internal: true}
-	var looks []redis.Cmder
+	var deletes []redis.Cmder
 	for range witnesses {
 		key := s.keyOn(newKey)
 		ask := []bucket.Ask{{Target: bucket.Target{Key: key, Rule: &witnessRule}, N: 1}}
 		create.add(&call{verb: take, asks: ask})
-		looks = append(looks, redis.NewIntCmd(ctx, "exists", s.store.before(key)+key))
+		deletes = append(deletes, redis.NewIntCmd(ctx, "hdel", s.store.before(key)+key, field(&witnessRule)))
 		remove.add(&call{verb: reset, asks: ask})
 	}
 	s.exchange(ctx, pr, create)
@@ -144,15 +149,17 @@ func (s *Shard) holdsAll(ctx context.Context, pr *progress, newKey func() string
 	} else if err != nil {
 		return false, err
 	}
-	s.process(ctx, pr, looks)
+	s.process(ctx, pr, deletes)
 	all := true
-	for _, look := range looks {
-		if err := look.Err(); err != nil && !isReply(err) {
+	for _, del := range deletes {
+		if err := del.Err(); err != nil && !isReply(err) {
 			return false, err
 		}
-		all = all && look.(*redis.IntCmd).Val() == 1
+		all = all && del.(*redis.IntCmd).Val() == 1
 	}
-	s.exchange(ctx, pr, remove) // or else they expire in seconds
+	if !all {
+		s.exchange(ctx, pr, remove) // or else the strays expire in seconds
+	}
 	return all, nil
 }
 

@@ -66,6 +66,9 @@ func (w *planWriter) run(last int, a *bucket.Ask, times int64) {
 
 var noRule bucket.Rule
 
+// field returns the name of a rule's hash field in version 1.
+func field(r *bucket.Rule) string { return "\x01" + r.Name }
+
 func (w *planWriter) target(key int, t *bucket.Target) {
 	r, now := t.Rule, int64(-1)
 	if r == nil {
@@ -74,7 +77,7 @@ func (w *planWriter) target(key int, t *bucket.Target) {
 		now = t.Now
 	}
 	w.int(int64(key), 2)
-	w.buf = append(append(w.buf, byte(1+len(r.Name)), 1), r.Name...) // the field, in version 1
+	w.buf = append(append(w.buf, byte(1+len(r.Name))), field(r)...)
 	w.int(r.Cap.Whole, 6)
 	for _, v := range [...]int64{r.Cap.Part, r.Gain, r.Unit, now} {
 		w.int(v, 7)
