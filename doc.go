@@ -4,7 +4,7 @@
 // no registry. A bucket starts full. A denial is a [Result], not an error, and takes nothing.
 //
 // [New] returns a [Limiter] on Redis. Concurrent calls share round trips, and when Redis fails
-// each instance enforces its share of the limit until it returns. [NewLocal] is the same type
+// each client keeps about its limit until it returns. [NewLocal] is the same type
 // without Redis, and a [Bucket] is a single bucket in this process.
 //
 // # Time

@@ -20,8 +20,8 @@ type Request struct {
 // AllowAll charges 1 to 64 requests, or none of them if any limit denies. Requests for one key add
 // their costs, and must have the same limit.
 //
-// It is atomic on a single server, and on Cluster and Ring for keys with one hash tag. Other keys
-// are charged side by side and given back on a denial, which never admits too much but may
+// It is atomic on a single server, and on Cluster, Ring and proxies for keys with one hash tag. Other
+// keys are charged side by side and given back on a denial, which never admits too much but may
 // briefly deny other callers.
 func (l *Limiter) AllowAll(ctx context.Context, reqs ...Request) (Results, error) {
 	asks, err := l.merge(reqs, make([]bucket.Ask, 0, 3))

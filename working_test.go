@@ -4,6 +4,8 @@ package tokenbucket_test
 
 import (
 	"fmt"
+	"os"
+	"os/exec"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -162,4 +164,24 @@ func TestHangAfterAQuietSpellIsNoticedWithinTheTimeout(t *testing.T) {
 		equal(b, "Source", must(l.Allow(ctx, "k", tb.PerSecond(1))).Source, tb.SourceFallback)
 		equal(b, "wait", time.Since(start), 50*ms)
 	})
+}
+
+// As when a container is throttled, or a function is frozen between requests.
+func TestFrozenProcess(t *testing.T) {
+	servers.Require(t, "sh")
+	l := open(t, onRedis).plain(tb.WithTimeout(100 * ms))
+	var done atomic.Bool
+	go func() {
+		defer done.Store(true)
+		freeze := fmt.Sprintf("for i in 1 2 3 4 5 6 7 8; do sleep 0.02; kill -STOP %d; sleep 0.15; kill -CONT %[1]d; done", os.Getpid())
+		if err := exec.Command("sh", "-c", freeze).Run(); err != nil {
+			t.Error(err)
+		}
+	}()
+	together(200, func(i int) {
+		for !done.Load() {
+			must(l.Allow(ctx, fmt.Sprint(i), tb.PerSecond(1e6)))
+		}
+	})
+	equal(t, "RedisErrors", l.Stats().RedisErrors, 0)
 }

@@ -1,7 +1,5 @@
 package bucket
 
-import "math"
-
 // A Share is the part of a bucket that one instance enforces in an outage. It is the same bucket
 // with dearer tokens, so the state last seen in Redis serves as it is. The zero Share is the whole.
 type Share struct {
@@ -21,8 +19,12 @@ func (sh Share) Cost(r *Rule, n int64) Amount {
 func (sh Share) times(r *Rule, n int64) Amount {
 	const most = 1 << 62 / MaxScale
 	n = min(max(n, -most), most)
-	whole, rest := math.Modf(float64(sh.Price))
-	return r.Add(Amount{Whole: n * int64(whole)}, r.Amount(float64(n)*rest))
+	whole := int64(sh.Price)
+	cost := Amount{Whole: n * whole}
+	if rest := sh.Price - float32(whole); rest > 0 {
+		cost = r.Add(cost, r.Amount(float64(n)*float64(rest)))
+	}
+	return cost
 }
 
 // need returns the balance at which a call that costs n can proceed, if calls that cost ahead go first.

@@ -1,13 +1,16 @@
 package fallback
 
-// What clients get in an outage, beside what Redis would have given them. Run with -v for the table.
+// What clients get in an outage, beside what Redis would have given them.
 
 import (
 	"cmp"
+	"flag"
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
+	"os"
 	"slices"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -21,6 +24,11 @@ const (
 	perMinute               = 100
 	withRedis, withoutRedis = 5 * time.Minute, 2 * time.Minute
 	clientsOfEachKind       = 12
+)
+
+var (
+	fleets = []int{3, 10, 50}
+	table  = flag.Bool("table", false, "check the table in docs/failures.md, and print the rows that differ")
 )
 
 // A routing returns the instance, of n, for a client's next call. Each client has its own order of the instances.
@@ -71,8 +79,8 @@ type arrival struct {
 }
 
 // arrivals returns every client's calls in order of time. They come at random, or else evenly.
-func arrivals(seed uint64, n int, route routing, even bool) (all []arrival) {
-	rng := rand.New(rand.NewPCG(seed, uint64(n)))
+func arrivals(n int, route routing, even bool) (all []arrival) {
+	rng := rand.New(rand.NewPCG(1, uint64(n)))
 	for k, kind := range kinds {
 		for client := range max(clientsOfEachKind, n) {
 			key, order, gap := fmt.Sprint(k, ":", client), rng.Perm(n), float64(time.Minute)/perMinute/kind.load
@@ -157,22 +165,48 @@ func (idle) At(int64, func()) func() bool { return nil }
 
 func TestClientsGetWhatRedisWouldHaveGiven(t *testing.T) {
 	for _, r := range routings {
-		for _, n := range []int{3, 10, 50} {
-			for _, even := range []bool{false, true} {
-				if !testing.Verbose() && (!r.promise || even && r.name != "Round-robin") {
-					continue
-				}
-				calls := arrivals(1, n, r.route, even)
-				got := simulate(t, Adaptive, n, calls)
-				for k, kind := range kinds {
-					if missed := kind.load < 1 && got[k] < 0.98 || got[k] < 0.85 || got[k] > 1.15; missed && r.promise {
-						t.Errorf("%s on %d instances, even %v: %+v got %.3f of what Redis would give", r.name, n, even, kind, got[k])
+		if !r.promise {
+			continue
+		}
+		t.Run(r.name, func(t *testing.T) {
+			t.Parallel()
+			for _, n := range fleets {
+				// Even calls that go in turn can fall in step with the refill, so that one instance gets every token.
+				for _, even := range []bool{false, true}[:1+strings.Count(r.name, "robin")] {
+					for k, got := range simulate(t, Adaptive, n, arrivals(n, r.route, even)) {
+						if kinds[k].load < 1 && got < 0.98 || got < 0.85 || got > 1.15 {
+							t.Errorf("%d instances, even %v: %+v got %.3f of what Redis would give", n, even, kinds[k], got)
+						}
 					}
 				}
-				if testing.Verbose() && !even {
-					t.Logf("%-22s %2d adaptive %.2f equal %.2f whole %.2f", r.name, n, got, simulate(t, Equal, n, calls), simulate(t, Whole, n, calls))
-				}
 			}
+		})
+	}
+}
+
+func TestDocumentedTable(t *testing.T) {
+	if !*table {
+		t.Skip("it needs -table")
+	}
+	docs, err := os.ReadFile("../../docs/failures.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, r := range routings {
+		var columns [6][]string
+		for _, n := range fleets {
+			calls := arrivals(n, r.route, false)
+			adaptive, equal, whole := simulate(t, Adaptive, n, calls), simulate(t, Equal, n, calls), simulate(t, Whole, n, calls)
+			for i, ratio := range [...]float64{min(adaptive[0], adaptive[1]), min(equal[0], equal[1]), adaptive[2], adaptive[3], equal[2], whole[2]} {
+				columns[i] = append(columns[i], fmt.Sprintf("%.2f", ratio))
+			}
+		}
+		row := "| " + r.name + " |"
+		for _, column := range columns {
+			row += " " + strings.Join(column, " ") + " |"
+		}
+		if !strings.Contains(string(docs), row) {
+			t.Errorf("docs/failures.md lacks the row\n%s", row)
 		}
 	}
 }
