@@ -6,6 +6,7 @@ import (
 	"context"
 
 	"github.com/tokenbucket/tokenbucket/internal/bucket"
+	"github.com/tokenbucket/tokenbucket/internal/clock"
 )
 
 // ask validates a call's arguments and fills them in.
@@ -17,16 +18,32 @@ func (l *Limiter) ask(a *bucket.Ask, key string, limit Limit, n int64, ownTimeli
 		return err
 	}
 	a.Key = key
-	a.N, err = bucket.Cost(n)
+	if a.N, err = bucket.Cost(n); a.Rule == bucket.Unlimited {
+		a.N = n
+	}
 	return err
 }
 
 // askNow is ask for a call at the present time.
 func (l *Limiter) askNow(a *bucket.Ask, key string, limit Limit, n int64) (err error) {
 	if err = l.ask(a, key, limit, n, l.config.ownClock != nil); err == nil {
-		a.Now, err = l.now()
+		err = l.stamp(&a.Target)
 	}
 	return err
+}
+
+// stamp puts a target at the present time.
+func (l *Limiter) stamp(t *bucket.Target) (err error) {
+	t.Now, err = l.now()
+	setEpoch(t, l.config.clocks.Buckets)
+	return err
+}
+
+// setEpoch tells a quota on the shared timeline what the wall clock says. Redis goes by its own.
+func setEpoch(t *bucket.Target, c clock.Clock) {
+	if t.Rule.Calendar != nil && !t.Rule.Own {
+		t.Epoch = c.Epoch(t.Now)
+	}
 }
 
 func (l *Limiter) now() (int64, error) {
@@ -42,6 +59,14 @@ func (l *Limiter) ready(ctx context.Context) error {
 		return ErrClosed
 	}
 	return ctx.Err()
+}
+
+// readyFor is ready for a call that has only a key.
+func (l *Limiter) readyFor(ctx context.Context, key string) error {
+	if err := bucket.ValidateKey(key); err != nil {
+		return err
+	}
+	return l.ready(ctx)
 }
 
 func (l *Limiter) allowNow(ctx context.Context, r *Result, key string, limit Limit, n int64, upTo bool) error {
@@ -81,7 +106,16 @@ func (l *Limiter) observe(ctx context.Context, key string, limit Limit, r *Resul
 	}
 }
 
-func (l *Limiter) take(ctx context.Context, asks []bucket.Ask, into bucket.Decision) (d bucket.Decision, err error) {
+func (l *Limiter) take(ctx context.Context, asks []bucket.Ask, into bucket.Decision) (bucket.Decision, error) {
+	for i := range asks {
+		if asks[i].Rule == bucket.Unlimited {
+			return l.takeSomeUnlimited(ctx, asks, into)
+		}
+	}
+	return l.takeLimited(ctx, asks, into)
+}
+
+func (l *Limiter) takeLimited(ctx context.Context, asks []bucket.Ask, into bucket.Decision) (d bucket.Decision, err error) {
 	if l.local != nil {
 		d, err = l.local.Take(asks, into)
 	} else {
@@ -100,18 +134,32 @@ func (l *Limiter) peek(ctx context.Context, a *bucket.Ask) (bucket.Outcome, erro
 	if err := l.ready(ctx); err != nil {
 		return bucket.Outcome{}, err
 	}
-	if l.local != nil {
+	switch {
+	case a.Rule == bucket.Unlimited:
+		return unlimited(0), nil
+	case l.local != nil:
 		return l.local.Peek(a)
 	}
 	return l.redis.Peek(ctx, a)
 }
 
+// inspect fills in an ask for one token under whatever limit the bucket has, and peeks.
+func (l *Limiter) inspect(ctx context.Context, a *bucket.Ask, key string) (bucket.Outcome, error) {
+	if err := bucket.ValidateKey(key); err != nil {
+		return bucket.Outcome{}, err
+	}
+	a.Key, a.Now, a.N = key, l.config.clocks.Buckets.Now(), 1
+	return l.peek(ctx, a)
+}
+
 // amend applies a change at the present time. It works until Close has finished, since waiters give back in it.
 func (l *Limiter) amend(ctx context.Context, t bucket.Target, change bucket.Change) (o bucket.Outcome, err error) {
-	if t.Now, err = l.now(); err != nil {
+	switch err = l.stamp(&t); {
+	case err != nil:
 		return o, err
-	}
-	if l.local != nil {
+	case t.Rule == bucket.Unlimited:
+		return unlimited(0), nil
+	case l.local != nil:
 		return l.local.Amend(t, change)
 	}
 	return l.redis.Amend(ctx, t, change)

@@ -14,7 +14,7 @@ var (
 	ErrTimeRegression = errTimeRegression
 	// ErrExceedsCapacity is a wait for more tokens than the bucket can hold.
 	ErrExceedsCapacity = errors.New("tokenbucket: cost exceeds the capacity")
-	// ErrUnavailable means that Redis failed, under [FailClosed] or in Reset or Inspect. Under any
+	// ErrUnavailable means that Redis failed, under [FailClosed] or in Reset, Resume or Inspect. Under any
 	// policy, it means that Redis has refused the client from the start, or that its ACL forbids the key.
 	ErrUnavailable = errUnavailable
 	// ErrDamaged is a key in Redis that holds something other than a bucket that this release

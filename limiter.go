@@ -126,11 +126,8 @@ func (l *Limiter) Peek(ctx context.Context, key string, limit Limit) (r Result, 
 // bucket is under, perhaps in another form: 60/min for 1/s capacity 60. For a key that has no
 // bucket both are zero. A bucket on the caller's timeline is shown as of its last call.
 func (l *Limiter) Inspect(ctx context.Context, key string) (limit Limit, r Result, err error) {
-	if err := bucket.ValidateKey(key); err != nil {
-		return limit, r, err
-	}
-	a := bucket.Ask{Target: bucket.Target{Key: key, Now: l.config.clocks.Buckets.Now()}, N: 1}
-	o, err := l.peek(ctx, &a)
+	var a bucket.Ask
+	o, err := l.inspect(ctx, &a, key)
 	if err == nil && o.State.Rule != nil {
 		limit = limitOf(o.State.Rule)
 		r.set(&a, &o)
@@ -138,34 +135,10 @@ func (l *Limiter) Inspect(ctx context.Context, key string) (limit Limit, r Resul
 	return limit, r, err
 }
 
-// Pause has the bucket grant nothing for the next d, as when a provider says to back off. The
-// balance is kept, and goes on refilling. Pauses do not add up: the one that ends last stands.
-// Calls in Wait obey it too, but a reservation that has been granted keeps its delay.
-//
-// The limit is used only if the key has no bucket yet.
-func (l *Limiter) Pause(ctx context.Context, key string, limit Limit, d time.Duration) error {
-	var a bucket.Ask
-	if err := l.askNow(&a, key, limit, 0); err != nil {
-		return err
-	}
-	if d < 0 {
-		return bucket.Invalid("pause d must not be negative")
-	}
-	if err := l.ready(ctx); err != nil {
-		return err
-	}
-	defer l.queues.Wake(key)
-	_, err := l.amend(ctx, a.Target, bucket.Pause(bucket.Micros(d)))
-	return err
-}
-
 // Reset makes the bucket full, and forgets its limit, its timeline and any pause. It needs Redis:
 // in an outage it returns [ErrUnavailable]. A key that holds something else gets [ErrDamaged].
 func (l *Limiter) Reset(ctx context.Context, key string) error {
-	if err := bucket.ValidateKey(key); err != nil {
-		return err
-	}
-	if err := l.ready(ctx); err != nil {
+	if err := l.readyFor(ctx, key); err != nil {
 		return err
 	}
 	defer l.queues.Wake(key)

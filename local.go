@@ -39,17 +39,30 @@ func (l *Limiter) allowPlain(ctx context.Context, r *Result, key string, limit L
 		e.Unlock()
 		return false
 	}
+	var periodLeft int64
+	if rule.Calendar != nil {
+		if periodLeft = e.LeftInPeriod(now, l.config.clocks.Buckets.Epoch(now)); periodLeft == 0 {
+			e.Unlock()
+			return false
+		}
+	}
 	taken, left := e.TakePlain(now, least, most)
 	e.Unlock()
 
+	until := func(goal bucket.Amount) int64 {
+		if periodLeft > 0 {
+			return periodLeft
+		}
+		return rule.Until(left, goal)
+	}
 	r.Allowed, r.Taken, r.Source = taken > 0, taken, SourceLocal
 	if c := l.counts.mine(); r.Allowed {
 		c.allowed[SourceLocal].Add(1)
 	} else {
 		c.denied[SourceLocal].Add(1)
-		r.RetryAfter = bucket.Duration(rule.Until(left, bucket.Amount{Whole: least}))
+		r.RetryAfter = bucket.Duration(until(bucket.Amount{Whole: least}))
 	}
-	r.setBalance(rule, left)
+	r.setBalance(rule, left, until(rule.Cap))
 	return true
 }
 
@@ -70,8 +83,10 @@ func NewBucket(limit Limit) (*Bucket, error) {
 	if err := limit.Validate(); err != nil {
 		return nil, err
 	}
-	shared := bucket.Compile(limit.Capacity, limit.Rate, limit.Per, false)
-	b := &Bucket{clock: clock.New(), shared: &shared, own: new(shared.OnTimeline(true))}
+	b := &Bucket{clock: clock.New(), shared: bucket.Unlimited, own: bucket.Unlimited}
+	if limit != Unlimited {
+		b.shared, b.own = new(limit.compile(false)), new(limit.compile(true))
+	}
 	b.queues = queue.New(bucketForWaiters{b}, b.clock)
 	return b, nil
 }
@@ -80,7 +95,7 @@ func NewBucket(limit Limit) (*Bucket, error) {
 func (b *Bucket) Allow() bool {
 	now := b.clock.Now()
 	b.entry.Lock()
-	if b.entry.PlainRule() != nil {
+	if rule := b.entry.PlainRule(); rule != nil && (rule.Calendar == nil || b.entry.LeftInPeriod(now, b.clock.Epoch(now)) > 0) {
 		taken, _ := b.entry.TakePlain(now, 1, 1)
 		b.entry.Unlock()
 		return taken > 0
@@ -120,6 +135,8 @@ func (b *Bucket) WaitN(ctx context.Context, n int64) error {
 func (b *Bucket) allow(a bucket.Ask, n int64) (r Result, err error) {
 	if a.N, err = bucket.Cost(n); err != nil {
 		return r, err
+	} else if a.Rule == bucket.Unlimited {
+		a.N = n
 	}
 	d, err := b.take(a, make(bucket.Decision, 0, 1))
 	if err == nil {
@@ -129,6 +146,10 @@ func (b *Bucket) allow(a bucket.Ask, n int64) (r Result, err error) {
 }
 
 func (b *Bucket) take(a bucket.Ask, into bucket.Decision) (bucket.Decision, error) {
+	if a.Rule == bucket.Unlimited {
+		return append(into, unlimited(a.N)), nil
+	}
+	setEpoch(&a.Target, b.clock)
 	b.entry.Lock()
 	defer b.entry.Unlock()
 	return memory.Take([]*memory.Entry[struct{}]{&b.entry}, []bucket.Ask{a}, into)
@@ -144,6 +165,7 @@ func (b bucketForWaiters) Take(_ context.Context, a bucket.Ask) (bucket.Outcome,
 
 func (b bucketForWaiters) Peek(_ context.Context, a bucket.Ask) (bucket.Outcome, error) {
 	a.Now = b.clock.Now()
+	setEpoch(&a.Target, b.clock)
 	b.entry.Lock()
 	defer b.entry.Unlock()
 	return bucket.Peek(b.entry.Load(), &a)
@@ -151,6 +173,7 @@ func (b bucketForWaiters) Peek(_ context.Context, a bucket.Ask) (bucket.Outcome,
 
 func (b bucketForWaiters) Amend(_ context.Context, t bucket.Target, change bucket.Change) (bucket.Outcome, error) {
 	t.Now = b.clock.Now()
+	setEpoch(&t, b.clock)
 	b.entry.Lock()
 	defer b.entry.Unlock()
 	return b.entry.Amend(t, change)

@@ -13,13 +13,15 @@ import (
 )
 
 func TestLocalCallsDoNotAllocate(t *testing.T) {
-	lim := tb.PerSecond(50)
+	lim, quota := tb.PerSecond(50), hourly(50)
 	b, e := must(tb.NewBucket(lim)), open(t, onLocal)
 	l := e.plain()
 	for name, call := range map[string]func(){
 		"Bucket.Allow":  func() { b.Allow() },
 		"Bucket.AllowN": func() { must(b.AllowN(2)) },
 		"Allow":         func() { must(l.Allow(ctx, "k", lim)) },
+		"a quota":       func() { must(l.Allow(ctx, "quota", quota)) },
+		"Unlimited":     func() { must(l.Allow(ctx, "k", tb.Unlimited)) },
 		"AllowUpTo":     func() { must(l.AllowUpTo(ctx, "k", lim, 2)) },
 		"AllowAt":       func() { must(l.AllowAt(ctx, "own", lim, 1, 0)) },
 	} {

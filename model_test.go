@@ -8,6 +8,7 @@ import (
 	"math"
 	"math/big"
 	"slices"
+	"sort"
 	"time"
 
 	tb "github.com/tokenbucket/tokenbucket"
@@ -52,27 +53,64 @@ func (a num) atLeast(b num) num {
 // An exactLimit is a Limit and the fractions that its floats stand for.
 type exactLimit struct {
 	tb.Limit
-	capacity, rate num // rate is per microsecond
+	capacity, rate num            // rate is per microsecond
+	zone           *time.Location // of a quota
 }
 
 func exactly(capacity, count num, per time.Duration) *exactLimit {
-	return &exactLimit{limit(capacity.float(), count.float(), per), capacity, count.times(frac(1000, int64(per)))}
+	return &exactLimit{limit(capacity.float(), count.float(), per), capacity, count.times(frac(1000, int64(per))), nil}
 }
 
-func (l *exactLimit) is(o *exactLimit) bool { return l.capacity.is(o.capacity) && l.rate.is(o.rate) }
+func exactQuota(n int64, period tb.Period, zone *time.Location) *exactLimit {
+	return &exactLimit{tb.Quota(n, period, zone), whole(n), whole(0), zone}
+}
 
-func (l *exactLimit) earns(d time.Duration) num { return l.rate.times(whole(d.Microseconds())) }
+// periodStart returns when a quota's period starts, n periods after the one that holds now.
+func (l *exactLimit) periodStart(now time.Duration, n int64) time.Duration {
+	epoch := time.Unix(0, 0)
+	t := epoch.Add(now).In(l.zone)
+	y, m, d := t.Date()
+	switch period, _ := l.Calendar(); period {
+	case tb.CalendarHour:
+		return time.Unix(t.Unix()-int64(t.Minute()*60+t.Second())+n*3600, 0).Sub(epoch)
+	case tb.CalendarDay:
+		d += int(n)
+	case tb.CalendarWeek:
+		d += 7*int(n) - int(t.Weekday()+6)%7
+	default:
+		m, d = m+time.Month(n), 1
+	}
+	return time.Date(y, m, d, 0, 0, 0, 0, l.zone).Sub(epoch)
+}
+
+func (l *exactLimit) is(o *exactLimit) bool {
+	return l.capacity.is(o.capacity) && l.rate.is(o.rate) && (l.zone == nil || l.Limit == o.Limit)
+}
+
+func (l *exactLimit) earns(from, d time.Duration) num {
+	if l.zone == nil {
+		return l.rate.times(whole(d.Microseconds()))
+	}
+	starts := sort.Search(int(d/l.Per*2+2), func(n int) bool { return l.periodStart(from, int64(n)+1) > from+d })
+	return l.capacity.times(whole(int64(starts)))
+}
 
 // takes returns the time to earn some tokens, rounded up to a microsecond.
-func (l *exactLimit) takes(tokens num) time.Duration {
-	if !whole(0).less(tokens) {
+func (l *exactLimit) takes(from time.Duration, tokens num) time.Duration {
+	switch {
+	case !whole(0).less(tokens):
 		return 0
+	case l.zone != nil:
+		return l.periodStart(from, tokens.over(l.capacity).ceil().int()) - from
 	}
 	return time.Duration(tokens.over(l.rate).ceil().atMost(whole(math.MaxInt64/1000)).int()) * us
 }
 
 // grain returns the number of parts in a token: the least that measures both refill and capacity.
 func (l *exactLimit) grain() num {
+	if l.zone != nil {
+		return whole(1024)
+	}
 	refill := num{new(big.Rat).SetInt(l.rate.r.Denom())}
 	return refill.times(num{new(big.Rat).SetInt(l.capacity.times(refill).r.Denom())})
 }
@@ -92,6 +130,7 @@ type grant struct {
 	ask
 	id       int
 	proceeds time.Duration
+	forfeit  num // what a quota had left when it was booked for a later period
 }
 
 type ask struct {
@@ -142,13 +181,13 @@ func (a account) wait(n int64) time.Duration {
 	case a.limit.capacity.less(whole(n)):
 		return tb.Never
 	}
-	return max(a.pausedUntil-a.now, a.limit.takes(whole(n).minus(a.left())))
+	return max(a.pausedUntil-a.now, a.limit.takes(a.now, whole(n).minus(a.left())))
 }
 
 func (a account) result(wait, maxWait time.Duration, taken int64) tb.Result {
 	r := tb.Result{
 		Allowed: wait <= maxWait, Taken: taken, Remaining: max(a.left().int(), 0),
-		Tokens: a.left().float(), ResetAfter: a.limit.takes(a.used),
+		Tokens: a.left().float(), ResetAfter: a.limit.takes(a.now, a.used),
 	}
 	if !r.Allowed {
 		r.RetryAfter = wait
@@ -165,7 +204,7 @@ func (m model) at(k ask, now time.Duration) account {
 	if !ok {
 		return account{limit: k.limit, used: whole(0), setAside: whole(0), now: now}
 	}
-	a = a.giveBack(a.limit.earns(now - a.now))
+	a = a.giveBack(a.limit.earns(a.now, now-a.now))
 	a.now = now
 	return a
 }
@@ -201,8 +240,13 @@ func (m model) reserve(id int, now, maxWait time.Duration, asks ...ask) (model, 
 		wait, taken := a.wait(k.n), int64(0)
 		if out.delay <= maxWait && k.n > 0 {
 			// In a pause the tokens count as of its end: the refill until then cannot pay for them.
-			unpaid := a.limit.earns(max(a.pausedUntil-now, 0)).atMost(a.limit.capacity.plus(whole(1e14)))
-			a.used, a.latest, taken = a.used.atLeast(unpaid).plus(whole(k.n)), grant{k, id, now + wait}, k.n
+			// Nor can what is left of a quota pay for a call in a later period.
+			unpaid, forfeit := a.limit.earns(now, max(a.pausedUntil-now, 0)).atMost(a.limit.capacity.plus(whole(1e14))), whole(0)
+			if a.limit.zone != nil {
+				unpaid = a.limit.earns(now, wait)
+				forfeit = unpaid.minus(a.used).atLeast(whole(0)).floor()
+			}
+			a.used, a.latest, taken = a.used.atLeast(unpaid).plus(whole(k.n)), grant{k, id, now + wait, forfeit}, k.n
 			if wait == 0 {
 				a.setAside = whole(0)
 			}
@@ -237,6 +281,34 @@ func (m model) pause(now time.Duration, k ask, d time.Duration) model {
 	return m.with(k.key, a)
 }
 
+func (m model) resume(k ask) model {
+	if _, exists := m[k.key]; !exists {
+		return m
+	}
+	a := m[k.key]
+	a.pausedUntil = 0
+	return m.with(k.key, a)
+}
+
+// charge is Charge, or Refund if n is negative.
+func (m model) charge(now time.Duration, k ask, n int64) (model, outcome) {
+	m = m.with(k.key, m.at(k, now)).settle(now, ask{k.key, k.limit, max(-n, 0)}, max(n, 0))
+	return m, outcome{results: tb.Results{m[k.key].result(0, 0, max(n, 0))}}
+}
+
+// lapsed returns whether a grant from a quota may be past refunding: its period is over, or another call is booked beyond it.
+func (m model) lapsed(now time.Duration, g grant) []bool {
+	switch a := m.at(g.ask, now); {
+	case g.limit.zone == nil || a.limit.zone == nil || g.proceeds >= a.limit.periodStart(now, 1):
+		return []bool{false}
+	case g.proceeds < a.limit.periodStart(now, 0) || a.latest.proceeds >= a.limit.periodStart(now, 1):
+		return []bool{true}
+	case a.latest.n == 0: // the model has lost track of the bookings
+		return []bool{false, true}
+	}
+	return []bool{false}
+}
+
 func (m model) settle(now time.Duration, k ask, cost int64) model {
 	a := m.at(k, now)
 	switch {
@@ -253,15 +325,24 @@ func (m model) settle(now time.Duration, k ask, cost int64) model {
 // TestWhatProceedsFitsTheLimit checks that the library chooses safely among them.
 func (m model) cancel(now time.Duration, g grant) (choices []model) {
 	a := m.at(g.ask, now)
-	notEarnedBack := whole(g.n).atMost(a.limit.capacity.floor()).minus(a.limit.earns(max(now-g.proceeds, 0))).atLeast(whole(0))
+	notEarnedBack := whole(g.n).atMost(a.limit.capacity.floor()).minus(a.limit.earns(g.proceeds, max(now-g.proceeds, 0))).atLeast(whole(0))
 	refunds := []num{whole(g.n), notEarnedBack, whole(0)}
+	if lapsed := m.lapsed(now, g); slices.Contains(lapsed, true) {
+		if choices = append(choices, m.with(g.key, a)); len(lapsed) == 1 {
+			return choices
+		}
+	}
 	switch {
 	case a.latest.id == g.id: // nothing has been granted since
-		refunds, a.latest = refunds[:1], grant{}
+		if refunds, a.latest = refunds[:1], (grant{}); g.proceeds > now {
+			refunds[0] = refunds[0].plus(g.forfeit)
+		}
 	case a.latest.proceeds > max(now, g.proceeds): // another call waits behind it
 		refunds = refunds[2:]
 	case a.latest.n > 0 && max(a.latest.proceeds, g.proceeds) <= now: // others have been admitted since
 		refunds = refunds[:2]
+	case g.proceeds > now: // those behind it may all have been cancelled
+		refunds = append(refunds, whole(g.n).plus(g.forfeit))
 	}
 	for _, n := range refunds {
 		choices = append(choices, m.with(g.key, a.refund(n, g.limit)))

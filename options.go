@@ -153,8 +153,8 @@ type Event struct {
 }
 
 // WithObserver has observe called after each decision, once for each key, on the caller's
-// goroutine. A wait is decided when it ends. Peek, Inspect, Reset, Pause, Settle, Cancel and calls
-// with bad arguments are not decisions.
+// goroutine. A wait is decided when it ends. Only verbs that can be denied make decisions, and calls
+// with bad arguments make none.
 func WithObserver(observe func(context.Context, Event)) Option {
 	return option(observe != nil, "observer must not be nil", func(c *config) { c.observe = observe })
 }

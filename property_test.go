@@ -59,13 +59,25 @@ var smallLimit = rapid.Custom(func(t *rapid.T) *exactLimit {
 	return exactly(frac(rapid.Int64Range(2, 20).Draw(t, "capacity"), 2), whole(rapid.SampledFrom([]int64{1, 2, 4}).Draw(t, "rate")), sec)
 })
 
+// quotaOrNot changes between quotas and plain limits.
+var quotaOrNot = rapid.Custom(func(t *rapid.T) *exactLimit {
+	n, period := rapid.Int64Range(1, 20).Draw(t, "n"), tb.Period(rapid.IntRange(0, 4).Draw(t, "period"))
+	if period == 0 {
+		return exactly(whole(n), whole(n), time.Hour)
+	}
+	return exactQuota(n, period, must(time.LoadLocation(rapid.SampledFrom([]string{"UTC", "Europe/Berlin", "Australia/Adelaide"}).Draw(t, "zone"))))
+})
+
 func drawAsk(t *rapid.T, key string, l *exactLimit) ask {
 	return ask{key, l, min(rapid.Int64Range(0, 11).Draw(t, "tenths")*max(l.capacity.int(), 10)/10, 1e12)}
 }
 
 func drawTime(t *rapid.T, l *exactLimit) time.Duration {
+	if l.zone != nil {
+		return l.Per / 4 * time.Duration(rapid.IntRange(0, 9).Draw(t, "quarters"))
+	}
 	if rapid.Bool().Draw(t, "round") {
-		return min(l.takes(whole(rapid.Int64Range(0, 12).Draw(t, "tokens"))), day)
+		return min(l.takes(0, whole(rapid.Int64Range(0, 12).Draw(t, "tokens"))), day)
 	}
 	return min(time.Duration(wide(t, 11, "micros"))*us, day)
 }
@@ -102,6 +114,12 @@ func simpleMoves(asks []ask, d time.Duration) []move {
 			func(m model, now time.Duration) (model, outcome) { return m, m.peek(now, a) }},
 		{"Pause", func(l *tb.Limiter) tb.Results { return nothing(l.Pause(ctx, a.key, lim, d)) },
 			func(m model, now time.Duration) (model, outcome) { return m.pause(now, a, d), outcome{} }},
+		{"Resume", func(l *tb.Limiter) tb.Results { return nothing(l.Resume(ctx, a.key)) },
+			func(m model, _ time.Duration) (model, outcome) { return m.resume(a), outcome{} }},
+		{"Charge", func(l *tb.Limiter) tb.Results { return single(l.Charge(ctx, a.key, lim, a.n)) },
+			func(m model, now time.Duration) (model, outcome) { return m.charge(now, a, a.n) }},
+		{"Refund", func(l *tb.Limiter) tb.Results { return single(l.Refund(ctx, a.key, lim, a.n)) },
+			func(m model, now time.Duration) (model, outcome) { return m.charge(now, a, -a.n) }},
 		{"Reset", func(l *tb.Limiter) tb.Results { return nothing(l.Reset(ctx, a.key)) },
 			func(m model, _ time.Duration) (model, outcome) { return m.without(a.key), outcome{} }},
 	}
@@ -140,10 +158,6 @@ func (tr *trial) expect(t *rapid.T, name string, got tb.Results, step func(model
 	}
 	tr.models = distinct(next)
 	return agreed
-}
-
-func (tr *trial) apply(t *rapid.T, change func(model) model) {
-	tr.expect(t, "", nil, func(m model) (model, outcome) { return change(m), outcome{} })
 }
 
 func (tr *trial) draw(t *rapid.T) (asks []ask) {
@@ -197,7 +211,21 @@ func (tr *trial) settle(t *rapid.T) {
 	for _, a := range h.asks {
 		cost := drawAsk(t, "", a.limit).n
 		used = append(used, cost)
-		tr.apply(t, func(m model) model { return m.settle(tr.now(), a, cost) })
+		var choices []model
+		for _, m := range tr.models {
+			lapsed := []bool{false}
+			if i := slices.IndexFunc(h.grants, func(g grant) bool { return g.key == a.key }); cost < a.n {
+				lapsed = m.lapsed(tr.now(), h.grants[i])
+			}
+			for _, nothingBack := range lapsed {
+				if nothingBack {
+					choices = append(choices, m.with(a.key, m.at(a, tr.now())))
+				} else {
+					choices = append(choices, m.settle(tr.now(), a, cost))
+				}
+			}
+		}
+		tr.models = distinct(choices)
 	}
 	noError(t, h.real.Settle(ctx, used...))
 }
@@ -256,13 +284,19 @@ func TestAgainstTheModel(t *testing.T) {
 		l := e.plain(tb.WithClock(now), tb.FakeTime(e.clock))
 		e.property(func(t *rapid.T, key func(int) string) {
 			lead.Store(rapid.Int64Range(0, int64(100*year/us)).Draw(t, "origin")*1000 - int64(e.clock.Elapsed()))
-			gen := rapid.SampledFrom([]*rapid.Generator[*exactLimit]{anyLimit, smallLimit}).Draw(t, "range")
+			gen := rapid.SampledFrom([]*rapid.Generator[*exactLimit]{anyLimit, smallLimit, quotaOrNot}).Draw(t, "range")
 			tr := &trial{env: e, limiter: l, now: now, key: key, limits: rapid.SliceOfN(gen, 3, 3).Draw(t, "limits"), models: []model{{}}}
 			changes := 0
 			t.Repeat(map[string]func(*rapid.T){
 				"call": tr.call, "call again": tr.call, "reserve": tr.reserve, "reserve again": tr.reserve,
 				"cancel": tr.cancel, "settle": tr.settle, "wait": tr.wait, "": tr.peekAtAll,
 				"time passes": func(t *rapid.T) { lead.Add(int64(drawTime(t, rapid.SampledFrom(tr.limits).Draw(t, "for")))) },
+				"a period ends": func(t *rapid.T) {
+					if tr.limits[0].zone == nil {
+						t.Skip("it is no quota")
+					}
+					lead.Add(int64(max(tr.limits[0].periodStart(now(), 1)-now()-rapid.SampledFrom([]time.Duration{0, us, sec}).Draw(t, "but for"), 0)))
+				},
 				"limit changes": func(t *rapid.T) {
 					if changes++; changes > 6 {
 						t.Skip("any more would be refused as two limits on one key")
@@ -515,7 +549,7 @@ func TestLinearizable(t *testing.T) {
 				for range 2 {
 					asks := []ask{{"{k}0", limits[0], 1 + rng.Int64N(2)}, {"{k}1", limits[1], 1}}
 					rng.Shuffle(2, func(i, j int) { asks[i], asks[j] = asks[j], asks[i] })
-					mv := simpleMoves(asks, 250*ms)[rng.IntN(6)]
+					mv := simpleMoves(asks, 250*ms)[rng.IntN(9)]
 					record(func() []transition {
 						return agreeing(mv.real(l), func(m model) (model, outcome) { return mv.model(m, now) })
 					})
@@ -531,7 +565,7 @@ func TestLinearizable(t *testing.T) {
 				case len(asks) == 1 && rng.IntN(3) > 0:
 					record(func() []transition {
 						nothing(r.Cancel(ctx))
-						return []transition{func(m model) []model { return m.cancel(now, grant{asks[0], id, now + r.Delay()}) }}
+						return []transition{func(m model) []model { return m.cancel(now, grant{asks[0], id, now + r.Delay(), whole(0)}) }}
 					})
 				default:
 					record(func() (steps []transition) {

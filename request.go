@@ -52,9 +52,10 @@ func (l *Limiter) merge(reqs []Request, asks []bucket.Ask) ([]bucket.Ask, error)
 		switch {
 		case err != nil:
 		case j < 0:
+			setEpoch(&a.Target, l.config.clocks.Buckets)
 			err = l.switches.check(req.Key, req.Limit, l.config.clocks.Buckets)
 		case asks[j].Rule.Same(a.Rule):
-			asks[j].N, asks = min(asks[j].N+a.N, bucket.MaxCapacity+1), asks[:len(asks)-1]
+			asks[j].N, asks = asks[j].N+min(a.N, max(bucket.MaxCapacity+1-asks[j].N, 0)), asks[:len(asks)-1]
 		default:
 			err = bucket.Invalid("key appears earlier with another limit: use two keys, one for each limit")
 		}

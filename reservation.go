@@ -88,7 +88,7 @@ func (r *Reservation) Cancel(ctx context.Context) error {
 // Settle gives the real cost of each request, from 0 to 1e12. What was reserved beyond that is
 // refunded, up to the capacity. A higher cost is charged even into debt, which later calls wait
 // out. A bucket keeps the limit that it has by then. Settle works after ctx has ended, and if Redis
-// is away the difference reaches it later.
+// is away the difference reaches it later. Once a [Quota]'s period has ended, nothing is refunded to the next.
 //
 // A reservation that is not OK charged nothing and cannot be settled: that is an [ErrInvalid].
 func (r *Reservation) Settle(ctx context.Context, used ...int64) error {
@@ -113,7 +113,7 @@ func (r *Reservation) Settle(ctx context.Context, used ...int64) error {
 		if more == 0 {
 			return nil
 		}
-		return bucket.Charge(more)
+		return bucket.Charge{Tokens: more, TakenFor: r.decision[i].TakenFor()}
 	})
 }
 

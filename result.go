@@ -61,19 +61,23 @@ func (r *Result) set(a *bucket.Ask, o *bucket.Outcome) {
 	if !o.Allowed {
 		r.RetryAfter = bucket.Duration(o.Wait)
 	}
-	if a.N == 0 { // it may have left the bucket under another limit
-		r.setBalance(a.Rule, o.State.Under(a.Rule).Balance)
-	} else {
-		r.setBalance(o.State.Rule, o.State.Balance)
+	s := &o.State
+	if s.Rule == bucket.Unlimited {
+		r.Remaining, r.Tokens = math.MaxInt64, math.MaxInt64
+		return
 	}
+	if a.N == 0 { // it may have left the bucket under another limit
+		s = new(s.Under(a.Rule))
+	}
+	r.setBalance(s.Rule, s.Balance, s.UntilFull())
 	if o.Share.Price > 1 {
 		r.Tokens = o.Share.Tokens(r.Tokens)
 		r.Remaining = max(int64(r.Tokens), 0)
 	}
 }
 
-func (r *Result) setBalance(rule *bucket.Rule, balance bucket.Amount) {
-	r.Remaining, r.Tokens, r.ResetAfter = max(balance.Whole, 0), rule.Float(balance), bucket.Duration(rule.Until(balance, rule.Cap))
+func (r *Result) setBalance(rule *bucket.Rule, balance bucket.Amount, untilFull int64) {
+	r.Remaining, r.Tokens, r.ResetAfter = max(balance.Whole, 0), rule.Float(balance), bucket.Duration(untilFull)
 }
 
 // Results are the results of one call with several requests, in request order. When the call is

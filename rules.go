@@ -40,7 +40,10 @@ func (c *ruleCache) get(l Limit, own bool) (*bucket.Rule, error) {
 	if err := l.Validate(); err != nil {
 		return nil, err
 	}
-	e := &compiled{l, bucket.Compile(l.Capacity, l.Rate, l.Per, own)}
+	if l == Unlimited {
+		return bucket.Unlimited, nil
+	}
+	e := &compiled{l, l.compile(own)}
 	e.rule.Origin = &e.limit
 	return c.add(e), nil
 }
@@ -89,6 +92,9 @@ func (s ruleSlots) find(l Limit, own bool) (*atomic.Pointer[compiled], *compiled
 
 // limitOf returns a limit that decides as a rule does, with the period that a person would likely choose.
 func limitOf(r *bucket.Rule) Limit {
+	if c := r.Calendar; c != nil {
+		return quota(float64(r.Cap.Whole), c.Unit, c.Zone.String())
+	}
 	perSecond := new(big.Rat).Mul(big.NewRat(r.Gain, r.Unit), big.NewRat(1e6, 1))
 	seconds := min(perSecond.Denom().Int64(), int64(bucket.Year/time.Second))
 	rate, _ := perSecond.Mul(perSecond, big.NewRat(seconds, 1)).Float64()

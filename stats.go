@@ -100,10 +100,14 @@ func (c *counts) add(d bucket.Decision, err error) {
 
 // sourceOfAll counts a decision that the fallback had any part in as the fallback's.
 func sourceOfAll(d bucket.Decision) Source {
+	first := &d[0]
 	for i := range d {
 		if d[i].Fallback {
 			return SourceFallback
 		}
+		if first.State.Rule == bucket.Unlimited {
+			first = &d[i]
+		}
 	}
-	return sourceOf(&d[0])
+	return sourceOf(first)
 }

@@ -73,7 +73,7 @@ func (s *switches) check(key string, limit Limit, c clock.Clock) error {
 		return nil
 	}
 	w := s.find(key)
-	if w == nil {
+	if w == nil || limit == Unlimited {
 		return nil
 	}
 	w.mu.Lock()

@@ -29,7 +29,11 @@ func (l *Limiter) WaitN(ctx context.Context, key string, limit Limit, n int64) e
 		return err
 	}
 	var o bucket.Outcome
-	if err = l.ready(ctx); err == nil {
+	switch err = l.ready(ctx); {
+	case err != nil:
+	case limit == Unlimited:
+		o = unlimited(a.N)
+	default:
 		o, err = l.queues.Wait(ctx, a.Target, a.N)
 	}
 	l.counts.add(bucket.Decision{o}, err)
@@ -62,14 +66,14 @@ func only(d bucket.Decision, err error) (bucket.Outcome, error) {
 type forWaiters struct{ l *Limiter }
 
 func (w forWaiters) Take(ctx context.Context, a bucket.Ask) (o bucket.Outcome, err error) {
-	if a.Now, err = w.l.now(); err != nil {
+	if err = w.l.stamp(&a.Target); err != nil {
 		return o, err
 	}
 	return only(w.l.take(ctx, []bucket.Ask{a}, make(bucket.Decision, 0, 1)))
 }
 
 func (w forWaiters) Peek(ctx context.Context, a bucket.Ask) (o bucket.Outcome, err error) {
-	if a.Now, err = w.l.now(); err != nil {
+	if err = w.l.stamp(&a.Target); err != nil {
 		return o, err
 	}
 	return w.l.peek(ctx, &a)

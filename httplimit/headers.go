@@ -36,11 +36,17 @@ func setHeaders(h http.Header, limit tokenbucket.Limit, r tokenbucket.Result) {
 func (m *middleware) setDraft10Headers(h http.Header, reqs []tokenbucket.Request, results tokenbucket.Results) {
 	for i, r := range results {
 		limit := reqs[i].Limit
+		if limit == tokenbucket.Unlimited {
+			continue
+		}
 		toEarn := func(tokens float64) int64 {
 			return int64(min(math.Ceil(tokens*limit.Per.Seconds()/limit.Rate-1e-9), 1e14))
 		}
 		// t is the time until more quota arrives.
 		t := min(toEarn(float64(r.Remaining+1)-r.Tokens), seconds(r.ResetAfter))
+		if period, _ := limit.Calendar(); period != 0 { // it all comes at once
+			t = seconds(r.ResetAfter)
+		}
 		if !r.Allowed {
 			t = min(t, seconds(r.RetryAfter))
 		}

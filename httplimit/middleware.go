@@ -93,7 +93,7 @@ func (m *middleware) serve(w http.ResponseWriter, r *http.Request, next http.Han
 	if m.storeResult {
 		r = r.WithContext(context.WithValue(r.Context(), resultKey{}, results[i]))
 	}
-	if !m.observeOnly {
+	if !m.observeOnly && reqs[i].Limit != tokenbucket.Unlimited {
 		setHeaders(w.Header(), reqs[i].Limit, results[i])
 		if m.draft10 {
 			m.setDraft10Headers(w.Header(), reqs, results)

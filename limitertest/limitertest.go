@@ -47,11 +47,12 @@ type Env struct {
 }
 
 // New returns an Env with one instance, and has the test clean it up. Time stands still until
-// [Env.Advance]. The options apply to every instance, and logs go to the test's output.
+// [Env.Advance], at the start of 2030 in UTC. The options apply to every instance, and logs go to the test's output.
 func New(t testing.TB, opts ...tokenbucket.Option) *Env {
 	t.Helper()
 	e := &Env{t: t, opts: opts, redis: miniredis.NewMiniRedis(), background: clock.NewManual(nil)}
 	e.clock = clock.NewManual(func(now time.Duration) { e.redis.SetTime(epoch.Add(now)) })
+	e.clock.Origin.Store(epoch.UnixMicro())
 	e.redis.SetTime(epoch)
 	e.redis.ClockTTL(true)
 	t.Cleanup(e.redis.Close)

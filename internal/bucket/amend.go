@@ -1,19 +1,26 @@
 package bucket
 
-// A Change is a [Charge], a [Pause], a [Cancel] or a [Bill]. None of them can be denied.
+// A Change is a [Charge], a [Pause], a [Resume], a [Cancel] or a [Bill]. None of them can be denied.
 type Change interface{ isChange() }
 
 // A Charge takes so many tokens, into debt if need be. A negative one refunds, up to the capacity.
-type Charge int64
+type Charge struct {
+	Tokens   int64
+	TakenFor int64 // of the take that a refund is for, if that was from a quota
+}
 
 // A Pause grants nothing for so long. Of several, the one that ends last stands.
 type Pause int64
 
+// A Resume ends a pause. Its target needs no rule or time.
+type Resume struct{}
+
 // A Cancel gives back the tokens of a take, as far as that cannot let calls exceed the limit.
 type Cancel struct {
-	Tokens       int64
-	Due, PrevDue int64 // the bucket's Due after the take, and without it
-	InRedis      bool  // where the tokens were taken
+	Tokens            int64
+	Forfeit, TakenFor int64 // the take's, on a quota
+	Due, PrevDue      int64 // the bucket's Due after the take, and without it
+	InRedis           bool  // where the tokens were taken
 	// LessEarned keeps back what the bucket has earned since the take. It is for tokens that were
 	// held for a while: had they stayed in the bucket, that refill might have overflowed.
 	LessEarned bool
@@ -42,23 +49,30 @@ func (m Mark) passed(s *State) bool {
 
 func (Charge) isChange() {}
 func (Pause) isChange()  {}
+func (Resume) isChange() {}
 func (Cancel) isChange() {}
 func (Bill) isChange()   {}
 
 // Cancel returns the change that undoes a granted take.
 func (o *Outcome) Cancel() Cancel {
-	return Cancel{Tokens: o.Taken, Due: o.State.Due, PrevDue: o.PrevDue, InRedis: o.InRedis}
+	return Cancel{Tokens: o.Taken, Forfeit: o.Forfeit, TakenFor: o.TakenFor(), Due: o.State.Due, PrevDue: o.PrevDue, InRedis: o.InRedis}
 }
 
 // Amend applies a change. The bucket keeps its limit, which may be newer than the target's.
 func Amend(s State, t Target, change Change) (Outcome, error) {
+	if change == (Resume{}) {
+		s.Pause = 0
+		return Outcome{State: s, Allowed: true}, nil
+	}
 	found := s
 	if err := s.open(&t); err != nil {
 		return Outcome{}, err
 	}
 	switch c := change.(type) {
 	case Charge:
-		s.charge(t.Rule, t.Share.Cost(s.Rule, int64(c)), -MaxDebt)
+		if c.Tokens > 0 || !s.Lapsed(c.TakenFor) {
+			s.charge(t.Rule, t.Share.Cost(s.Rule, c.Tokens), -MaxDebt)
+		}
 	case Pause:
 		s.Pause = max(s.Pause, int64(c))
 	case Cancel:
@@ -83,8 +97,12 @@ func (s *State) charge(takenUnder *Rule, a Amount, floor int64) {
 func (s *State) cancel(takenUnder *Rule, c Cancel, tokens Amount) {
 	r, refund := s.Rule, s.Rule.Sub(Amount{}, tokens)
 	switch {
+	case s.Lapsed(c.TakenFor):
+		return
 	case s.Due == c.Due: // no call proceeds after it
-		s.Due = c.PrevDue
+		if s.Due = c.PrevDue; c.Due > s.Stamp {
+			refund.Whole -= c.Forfeit
+		}
 	case max(s.Due, c.Due) > s.Stamp:
 		// Others were told their turns on the strength of this call. A newcomer who got its
 		// tokens would proceed together with one of them.

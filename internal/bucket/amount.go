@@ -50,7 +50,7 @@ func (r *Rule) Sub(a, b Amount) Amount {
 	return Amount{a.Whole - b.Whole - 1, a.Part - b.Part + r.Unit}
 }
 
-// Earned returns what the rule earns in d >= 0.
+// Earned returns what a rule earns in d >= 0. It and the next two leave out the start of a quota's period.
 func (r *Rule) Earned(d int64) Amount {
 	whole, part := mulDiv(d, r.Gain, r.Unit)
 	return Amount{whole, part}

@@ -39,8 +39,8 @@ func TestCompile(t *testing.T) {
 		{1e12, 1e12, time.Second, Amount{1e12, 0}, 1_000_000, 1},
 	} {
 		r := Compile(c.capacity, c.rate, c.per, true)
-		if r.Cap != c.cap || r.Gain != c.gain || r.Unit != c.unit || *ParseRule(r.Name) != r {
-			t.Errorf("%+v compiles to %+v, whose name reads back as %+v", c, r, ParseRule(r.Name))
+		if parsed, _ := ParseRule(r.Name); r.Cap != c.cap || r.Gain != c.gain || r.Unit != c.unit || *parsed != r {
+			t.Errorf("%+v compiles to %+v, whose name reads back as %+v", c, r, parsed)
 		}
 	}
 	r := Compile(math.E, math.Pi, 24*time.Hour, false)
@@ -54,7 +54,7 @@ func TestWholeNumbersCompileAsRatiosDo(t *testing.T) {
 	upTo := func(bits int) int64 { return 1 + rng.Int64N(1<<(1+rng.IntN(bits))) }
 	for range 5000 {
 		capacity, rate, per := float64(upTo(39)), float64(upTo(42)), time.Duration(upTo(30)*upTo(24))
-		if got, want := Compile(capacity, rate, per, false), compileRatios(capacity, rate, per).OnTimeline(false); got != want {
+		if got, want := Compile(capacity, rate, per, false), compileRatios(capacity, rate, per).onTimeline(false); got != want {
 			t.Fatalf("%v in %v: %+v, want %+v", rate, per, got, want)
 		}
 	}
@@ -100,7 +100,7 @@ func TestDebtStopsGrowing(t *testing.T) {
 	r := rule(1e12, 1e12)
 	s := holding(r, 0)
 	for range 200 {
-		o, _ := Amend(s, Target{Rule: r, Share: Share{Price: MaxScale}}, Charge(64*MaxCapacity))
+		o, _ := Amend(s, Target{Rule: r, Share: Share{Price: MaxScale}}, Charge{Tokens: 64 * MaxCapacity})
 		s = o.State
 	}
 	if o := take(t, s, Ask{Target: Target{Rule: r}, N: 1, MaxWait: MaxWait}); s.Balance.Whole != -MaxDebt || o.Allowed {

@@ -6,18 +6,24 @@ import (
 	"math"
 	"math/big"
 	"time"
+
+	"github.com/tokenbucket/tokenbucket/internal/calendar"
 )
 
 // A Rule is a limit in integers, on one timeline. It never changes.
 type Rule struct {
-	Own  bool   // on the caller's timeline, not the shared one
-	Cap  Amount // the capacity
-	Gain int64  // parts earned each microsecond
-	Unit int64  // parts in a token
-	Name string // the fields above as bytes: the timeline's letter, then four varints
+	Own      bool               // on the caller's timeline, not the shared one
+	Cap      Amount             // the capacity
+	Gain     int64              // parts earned each microsecond; 0 for a quota
+	Unit     int64              // parts in a token
+	Calendar *calendar.Calendar // nil unless it is a quota
+	Name     string             // the fields above as bytes, as docs/redis.md has them
 
 	Origin fmt.Stringer // what it was compiled from, for whoever compiled it to recognise
 }
+
+// Unlimited is no rule of a bucket's. Its calls are granted without one.
+var Unlimited = &Rule{Name: "unlimited"}
 
 // Compile converts a valid limit.
 func Compile(capacity, rate float64, per time.Duration, own bool) Rule {
@@ -25,9 +31,9 @@ func Compile(capacity, rate float64, per time.Duration, own bool) Rule {
 	if n := int64(rate); float64(n) == rate && n <= MaxCapacity && capacity == math.Trunc(capacity) && per <= maxTerm {
 		gain, unit := n*int64(time.Microsecond), int64(per)
 		common := gcd(gain, unit)
-		return Rule{Cap: Amount{Whole: int64(capacity)}, Gain: gain / common, Unit: unit / common}.OnTimeline(own)
+		return Rule{Cap: Amount{Whole: int64(capacity)}, Gain: gain / common, Unit: unit / common}.onTimeline(own)
 	}
-	return compileRatios(capacity, rate, per).OnTimeline(own)
+	return compileRatios(capacity, rate, per).onTimeline(own)
 }
 
 func gcd(a, b int64) int64 {
@@ -55,8 +61,8 @@ func compileRatios(capacity, rate float64, per time.Duration) Rule {
 	return r
 }
 
-// OnTimeline returns the same limit on the caller's timeline or on the shared one.
-func (r Rule) OnTimeline(own bool) Rule {
+// onTimeline puts a rule on the caller's timeline or on the shared one, and names it.
+func (r Rule) onTimeline(own bool) Rule {
 	name := append(make([]byte, 0, 40), 's')
 	if own {
 		name[0] = 'c'
@@ -68,20 +74,29 @@ func (r Rule) OnTimeline(own bool) Rule {
 	return r
 }
 
-// ParseRule returns the rule with a name, which the script has checked.
-func ParseRule(name string) *Rule {
+// ParseRule returns the rule with a name, which the script has checked. The error is a quota's unknown zone.
+func ParseRule(name string) (*Rule, error) {
+	if name[0] == 'S' || name[0] == 'C' {
+		return parseQuota(name)
+	}
 	r, rest := &Rule{Name: name, Own: name[0] == 'c'}, []byte(name[1:])
 	for _, field := range [...]*int64{&r.Cap.Whole, &r.Cap.Part, &r.Gain, &r.Unit} {
 		v, n := binary.Uvarint(rest)
 		*field, rest = int64(v), rest[max(n, 0):]
 	}
-	return r
+	return r, nil
 }
 
 // Same reports whether two rules decide alike.
 func (r *Rule) Same(o *Rule) bool { return r == o || r.Name == o.Name }
 
 // Slower reports whether r refills more slowly than o.
-func (r *Rule) Slower(o *Rule) bool {
-	return float64(r.Gain)/float64(r.Unit) < float64(o.Gain)/float64(o.Unit)
+func (r *Rule) Slower(o *Rule) bool { return r.PerToken() > o.PerToken() }
+
+// PerToken returns the time in which the rule earns a token, on average.
+func (r *Rule) PerToken() float64 {
+	if r.Calendar != nil {
+		return float64(r.Calendar.Length) / float64(r.Cap.Whole)
+	}
+	return float64(r.Unit) / float64(r.Gain)
 }

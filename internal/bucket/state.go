@@ -8,6 +8,7 @@ type State struct {
 	Due      int64  // when the call that was granted last proceeds
 	Pause    int64  // how long from Stamp nothing is granted
 	SetAside int64  // tokens in use that a lowered capacity does not count as debt; see Under
+	Epoch    int64  // for a quota: the Unix time at time 0
 }
 
 // A Target is the bucket that a call is about, and when the call is made.
@@ -15,6 +16,7 @@ type Target struct {
 	Key   string
 	Rule  *Rule // the caller's limit
 	Now   int64
+	Epoch int64 // for a quota: the Unix time at time 0
 	Share Share
 }
 
@@ -22,11 +24,13 @@ type Target struct {
 func (s *State) open(t *Target) error {
 	switch {
 	case s.Rule == nil:
-		*s = State{Rule: t.Rule, Balance: t.Rule.Cap, Stamp: t.Now}
+		*s = State{Rule: t.Rule, Balance: t.Rule.Cap, Stamp: t.Now, Epoch: t.Epoch}
 	case s.Rule.Own != t.Rule.Own:
 		return errTimeline
 	default:
-		s.Refill(t.Now)
+		if s.Refill(t.Now); t.Rule.Calendar != nil && t.Epoch != s.Epoch {
+			s.follow(t.Epoch)
+		}
 	}
 	return nil
 }
@@ -40,8 +44,8 @@ func (s State) At(now int64) State {
 // Refill moves the stamp on to now. A late call leaves it where it is.
 func (s *State) Refill(now int64) {
 	if elapsed := now - s.Stamp; elapsed > 0 {
+		s.setBalance(s.Rule.Add(s.Balance, s.earnedIn(elapsed)))
 		s.Stamp, s.Pause = now, max(s.Pause-elapsed, 0)
-		s.setBalance(s.Rule.Refilled(s.Balance, elapsed))
 	}
 }
 
@@ -73,22 +77,26 @@ func (s State) Under(r *Rule) State {
 	return s
 }
 
-// usable returns the balance that calls can be booked against. What would overflow before a
-// pause ends does not count, or calls booked in the pause could all proceed together at its end.
-func (s *State) usable() Amount {
-	if s.Pause == 0 {
+// usable returns the balance that a call can be booked against, if it proceeds after d. What would
+// overflow before then does not count, or calls booked in a pause could all proceed together at its end.
+func (s *State) usable(d int64) Amount {
+	if d == 0 {
 		return s.Balance
 	}
 	r := s.Rule
-	return lesser(s.Balance, greater(r.Sub(r.Cap, r.Earned(s.Pause)), Amount{Whole: -MaxDebt}))
+	return lesser(s.Balance, greater(r.Sub(r.Cap, s.earnedIn(d)), Amount{Whole: -MaxDebt}))
 }
 
 // UntilFull returns the time from the stamp until the bucket is full.
-func (s *State) UntilFull() int64 { return s.Rule.Until(s.Balance, s.Rule.Cap) }
+func (s *State) UntilFull() int64 { return s.Until(s.Balance, s.Rule.Cap) }
 
 // FullAt returns about when the bucket will be full, or was. A refill does not change that.
+// For a quota it is a count that rises with each token used.
 func (s *State) FullAt() float64 {
 	r := s.Rule
+	if r.Calendar != nil {
+		return float64(1 + r.Cap.Whole - s.Balance.Whole)
+	}
 	return float64(s.Stamp) + (float64(r.Cap.Whole-s.Balance.Whole)*float64(r.Unit)+float64(r.Cap.Part-s.Balance.Part))/float64(r.Gain)
 }
 

@@ -7,7 +7,7 @@ type Ask struct {
 	Target
 	N       int64
 	MaxWait int64 // the longest wait that the caller accepts
-	Ahead   int64 // further tokens to take, for waiters who proceed before this one
+	Ahead   int64 // further tokens to take, for waiters who proceed before this one; none on a quota
 
 	UpTo      bool // fewer than N will do, but not none
 	Strict    bool // refuse a call that is earlier than the bucket's stamp
@@ -29,6 +29,7 @@ type Outcome struct {
 	Taken   int64
 	Wait    int64 // until the bucket can pay, or Never
 	Share   Share // the target's
+	Forfeit int64 // what a quota had left, when the call was booked for a later period
 	PrevDue int64 // what State.Due goes back to if the call is cancelled
 
 	Allowed  bool // the bucket can pay within MaxWait
@@ -87,7 +88,7 @@ func Peek(s State, a *Ask) (o Outcome, err error) {
 		if s.Rule == nil {
 			return o, nil
 		}
-		a = &Ask{Target: Target{Rule: s.Rule, Now: a.Now}, N: a.N}
+		a = &Ask{Target: Target{Rule: s.Rule, Now: a.Now, Epoch: s.Epoch}, N: a.N}
 		if s.Rule.Own {
 			a.Now = s.Stamp
 		}
@@ -115,7 +116,8 @@ func (o *Outcome) quote(a *Ask) error {
 	least := a.Least()
 	o.Share = a.Share
 	o.Wait = o.WaitFor(a.Ahead, least)
-	o.Allowed = o.Wait <= a.MaxWait && (least == 0 || s.Balance.Whole > -MaxDebt)
+	o.Allowed = o.Wait <= a.MaxWait && (least == 0 || s.Balance.Whole > -MaxDebt) &&
+		(s.Rule.Calendar == nil || s.startsIn(o.Wait) <= MaxPeriods)
 	return nil
 }
 
@@ -129,7 +131,7 @@ func (o *Outcome) WaitFor(ahead, n int64) int64 {
 	case n > s.Rule.Cap.Whole:
 		return Never
 	}
-	return max(s.Pause, s.Rule.Until(s.usable(), o.Share.need(s.Rule, ahead, n)))
+	return max(s.Pause, s.Until(s.usable(s.Pause), o.Share.need(s.Rule, ahead, n)))
 }
 
 // grant charges an ask that quote allowed.
@@ -145,7 +147,12 @@ func (o *Outcome) grant(a *Ask) {
 	if o.PrevDue = s.Stamp + o.Wait; o.Wait > s.Pause {
 		o.PrevDue = s.Due
 	}
-	s.Balance, s.Due = s.Rule.Sub(s.usable(), a.Share.Cost(s.Rule, o.Taken)), s.Stamp+o.Wait
+	usable := s.usable(s.Pause)
+	if s.Rule.Calendar != nil { // unused tokens do not carry over
+		usable = s.usable(o.Wait)
+		o.Forfeit = s.Rule.Sub(s.Balance, usable).Whole
+	}
+	s.Balance, s.Due = s.Rule.Sub(usable, a.Share.Cost(s.Rule, o.Taken)), s.Stamp+o.Wait
 	if o.Wait == 0 {
 		s.SetAside = 0 // the lower limit has stood for long enough to pay off its debt
 	}

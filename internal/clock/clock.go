@@ -1,23 +1,43 @@
 // Package clock is the monotonic time that a limiter runs on, in microseconds.
 package clock
 
-import "time"
+import (
+	"sync/atomic"
+	"time"
+)
 
 // A Clock tells the time and runs timers.
 type Clock interface {
 	Now() int64
+	// Epoch returns the Unix time at time 0, by the wall clock as it is set at about now. Only quotas use it.
+	Epoch(now int64) int64
 	// At runs f on a goroutine of its own when the time has come, unless stop is called first.
 	At(when int64, f func()) (stop func() bool)
 }
 
-// Real counts from its creation. It never reads the wall clock.
-type Real struct{ start time.Time }
+// Real counts from its creation.
+type Real struct {
+	start             time.Time
+	epoch, epochUntil atomic.Int64
+}
 
 // New returns a clock at time 0.
-func New() *Real { return &Real{time.Now()} }
+func New() *Real { return &Real{start: time.Now()} }
 
 // Now implements Clock.
 func (c *Real) Now() int64 { return time.Since(c.start).Microseconds() }
+
+// Epoch implements Clock. It reads the wall clock ten times a second at most, and changes only if that has moved by a millisecond.
+func (c *Real) Epoch(now int64) int64 {
+	if now >= c.epochUntil.Load() {
+		wall := time.Now()
+		if epoch, old := wall.UnixMicro()-wall.Sub(c.start).Microseconds(), c.epoch.Load(); max(epoch-old, old-epoch) > 1000 {
+			c.epoch.Store(epoch)
+		}
+		c.epochUntil.Store(now + 100_000)
+	}
+	return c.epoch.Load()
+}
 
 // At implements Clock.
 func (c *Real) At(when int64, f func()) (stop func() bool) {

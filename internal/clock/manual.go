@@ -9,6 +9,7 @@ import (
 
 // Manual is a Clock that moves only when told to.
 type Manual struct {
+	Origin atomic.Int64 // its Epoch
 	onMove func(now time.Duration)
 	now    atomic.Int64 // a time.Duration
 
@@ -35,6 +36,9 @@ func (m *Manual) Elapsed() time.Duration { return time.Duration(m.now.Load()) }
 
 // Now implements Clock.
 func (m *Manual) Now() int64 { return m.Elapsed().Microseconds() }
+
+// Epoch implements Clock.
+func (m *Manual) Epoch(int64) int64 { return m.Origin.Load() }
 
 // At implements Clock.
 func (m *Manual) At(when int64, f func()) (stop func() bool) {

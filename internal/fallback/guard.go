@@ -198,7 +198,7 @@ func (g *Guard) Peek(ctx context.Context, a *bucket.Ask) (o bucket.Outcome, err 
 	case g.config.Policy == AdmitAll:
 		o, err = bucket.Peek(bucket.State{}, a)
 	default:
-		o, err = g.peekAtShare(*a)
+		o, err = g.peekAtShare(shard, *a)
 	}
 	o.Fallback = true
 	return o, err
@@ -228,18 +228,32 @@ func (g *Guard) Amend(ctx context.Context, t bucket.Target, change bucket.Change
 
 // Reset deletes a bucket. It needs Redis.
 func (g *Guard) Reset(ctx context.Context, key string) error {
-	shard := g.Store.Shard(key)
-	if shard.Phase() == remote.Down {
-		return g.unavailable(shard)
-	}
-	err := shard.Reset(ctx, key)
-	if g.failed(shard, err) != nil {
-		return g.unavailable(shard)
-	}
+	err := g.needRedis(key, func(shard *remote.Shard) error { return shard.Reset(ctx, key) })
 	if err == nil {
 		g.table.Reset(key)
 	}
 	return err
+}
+
+// Resume ends a bucket's pause. It needs Redis.
+func (g *Guard) Resume(ctx context.Context, key string) error {
+	t := bucket.Target{Key: key}
+	err := g.needRedis(key, func(shard *remote.Shard) error { _, err := shard.Amend(ctx, t, bucket.Resume{}); return err })
+	if err == nil {
+		_, err = g.table.Amend(t, bucket.Resume{})
+	}
+	return err
+}
+
+func (g *Guard) needRedis(key string, call func(*remote.Shard) error) error {
+	shard := g.Store.Shard(key)
+	if shard.Phase() == remote.Down {
+		return g.unavailable(shard)
+	}
+	if err := call(shard); g.failed(shard, err) == nil {
+		return err
+	}
+	return g.unavailable(shard)
 }
 
 // failure returns an error as Redis's failure to decide, or nil if it is anything else.

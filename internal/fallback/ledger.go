@@ -20,6 +20,8 @@ type ledger struct {
 	largest   int64        // cost that was admitted
 	paused    bool         // the share has a pause that Redis lacks
 	doubtful  *bucket.Bill // what was sent and may have run
+	doubtedAt int64
+	period    int64 // of a quota
 }
 
 // openLedger returns the ledger of a locked entry, which is about to stand in for shard in a call that costs n.
@@ -59,13 +61,17 @@ func (g *Guard) anyLedger(asks []bucket.Ask, test func(*ledger) bool) bool {
 	return false
 }
 
-// follow puts seen under the share's limit.
+// follow puts seen under the share's limit. Once a quota's period is over, so is any refund to it.
 func (l *ledger) follow(share *bucket.State) {
+	if share.Rule.Calendar != nil && share.Period().Number != l.period {
+		l.period, l.owed = share.Period().Number, max(l.owed, 0)
+	}
 	switch r := share.Rule; {
 	case l.seen.Rule == nil:
-		l.seen = bucket.State{Rule: r, Balance: r.Cap, Stamp: share.Stamp}
+		l.seen = bucket.State{Rule: r, Balance: r.Cap, Stamp: share.Stamp, Epoch: share.Epoch}
 	case l.seen.Rule != r:
 		l.seen = l.seen.At(share.Stamp).Under(r)
+		l.seen.Epoch = share.Epoch
 	}
 }
 
@@ -110,5 +116,5 @@ func (l *ledger) doubt(t bucket.Target, bill bucket.Bill, f *remote.Failure) {
 		bill.Admitted.Whole += other.Admitted.Whole
 	}
 	bill.Admitted.Part = 0 // the limit, and so the size of a part, may change meanwhile
-	l.doubtful = &bill
+	l.doubtful, l.doubtedAt = &bill, t.Now
 }

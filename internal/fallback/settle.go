@@ -47,7 +47,7 @@ func (g *Guard) debtors(test func(*entry) bool) (keys []string) {
 	var debtors []debtor
 	g.table.Each(func(e *entry) {
 		if l, r := e.Extra.ledger, e.Rule(); l != nil && test(e) {
-			debtors = append(debtors, debtor{e.Key(), max(l.owed, -l.owed) * float64(r.Unit) / float64(r.Gain)})
+			debtors = append(debtors, debtor{e.Key(), max(l.owed, -l.owed) * r.PerToken()})
 		}
 	})
 	slices.SortFunc(debtors, func(a, b debtor) int { return cmp.Compare(b.debt, a.debt) })
@@ -119,7 +119,11 @@ func (g *Guard) closeLedger(key string, present bool) (t bucket.Target, bills []
 	}
 
 	if d := l.doubtful; d != nil {
-		d.IfLost, d.Pause = bill.IfLost, 0
+		// Had the charge run, the key would be there until it had refilled.
+		charged := bucket.State{Rule: r, Balance: r.Sub(r.Cap, bucket.Amount{Whole: max(d.Settled, 0)}), Stamp: l.doubtedAt, Epoch: share.Epoch}
+		if d.IfLost, d.Pause = charged.At(share.Stamp).Balance, 0; bill.IfLost.Less(d.IfLost) {
+			d.IfLost = bill.IfLost
+		}
 		bills = append(bills, *d)
 	}
 	if bill != (bucket.Bill{IfLost: r.Cap, Floor: bill.Floor}) {
@@ -129,7 +133,7 @@ func (g *Guard) closeLedger(key string, present bool) (t bucket.Target, bills []
 	if !g.enforces() { // no report will come to end the ledger
 		e.Store(&bucket.State{}, false)
 	}
-	return bucket.Target{Key: key, Rule: r, Now: share.Stamp}, bills
+	return bucket.Target{Key: key, Rule: r, Now: share.Stamp, Epoch: share.Epoch}, bills
 }
 
 // shareNow returns a locked entry's state, refilled. The caller's timeline stands still between calls.

@@ -63,6 +63,13 @@ func (g *Guard) shareOf(e *entry, t *bucket.Target, n int64) (share bucket.Share
 	return share, 0
 }
 
+// useClockOf has a quota go on following Redis's clock, rather than this host's.
+func useClockOf(shard *remote.Shard, t *bucket.Target) {
+	if t.Rule.Calendar != nil && !t.Rule.Own {
+		t.Epoch = shard.Epoch()
+	}
+}
+
 // takePlain is a short cut for most calls of an outage: one ask that is granted at once, on a key that
 // already owes tokens under the same limit. For any other call it does nothing and returns nil.
 func (g *Guard) takePlain(shard *remote.Shard, asks []bucket.Ask, into bucket.Decision) bucket.Decision {
@@ -76,7 +83,7 @@ func (g *Guard) takePlain(shard *remote.Shard, asks []bucket.Ask, into bucket.De
 	}
 	defer e.Unlock()
 	l := e.Extra.ledger
-	if l == nil || l.owed <= 0 || l.share.Overdraft < l.room || l.shard != shard || l.seen.Rule != a.Rule || e.PlainRule() != a.Rule {
+	if l == nil || l.owed <= 0 || l.share.Overdraft < l.room || l.shard != shard || l.seen.Rule != a.Rule || e.PlainRule() != a.Rule || a.Rule.Calendar != nil {
 		return nil
 	}
 	left, paid := e.PayPlain(a.Now, l.share.Cost(a.Rule, a.N))
@@ -96,6 +103,7 @@ func (g *Guard) takeFromShare(shard *remote.Shard, asks []bucket.Ask, into bucke
 	for i, e := range entries {
 		shared = append(shared, asks[i])
 		a := &shared[i]
+		useClockOf(shard, &a.Target)
 		a.Share = g.openLedger(e, shard, &a.Target, a.Least()).share
 	}
 	d, err := memory.Take(entries, shared, into)
@@ -111,7 +119,8 @@ func (g *Guard) takeFromShare(shard *remote.Shard, asks []bucket.Ask, into bucke
 	return d, err
 }
 
-func (g *Guard) peekAtShare(a bucket.Ask) (bucket.Outcome, error) {
+func (g *Guard) peekAtShare(shard *remote.Shard, a bucket.Ask) (bucket.Outcome, error) {
+	useClockOf(shard, &a.Target)
 	e := g.table.Lock(a.Key)
 	defer g.table.Unlock(e)
 	a.Share, _ = g.shareOf(e, &a.Target, a.N)
@@ -120,6 +129,7 @@ func (g *Guard) peekAtShare(a bucket.Ask) (bucket.Outcome, error) {
 
 // amendShare applies a change that Redis has yet to get, or that it failed to answer.
 func (g *Guard) amendShare(shard *remote.Shard, t bucket.Target, change bucket.Change, f *remote.Failure) (bucket.Outcome, error) {
+	useClockOf(shard, &t)
 	e := g.table.Lock(t.Key)
 	defer g.table.Unlock(e)
 	l, before := g.openLedger(e, shard, &t, 1), e.Load()
@@ -132,10 +142,12 @@ func (g *Guard) amendShare(shard *remote.Shard, t bucket.Target, change bucket.C
 	l.follow(&o.State)
 	switch c := change.(type) {
 	case bucket.Charge:
-		if f != nil && f.MayHaveRun {
-			l.doubt(t, bucket.Bill{Settled: int64(c)}, f)
-		} else {
-			l.settle(float64(c), &o.State)
+		switch {
+		case c.Tokens < 0 && o.State.Lapsed(c.TakenFor):
+		case f != nil && f.MayHaveRun:
+			l.doubt(t, bucket.Bill{Settled: c.Tokens}, f)
+		default:
+			l.settle(float64(c.Tokens), &o.State)
 		}
 	case bucket.Pause:
 		l.paused = true
@@ -167,6 +179,7 @@ func (g *Guard) remember(r *remote.Report) {
 		// Redis has yet to hear of some spending, so its word can only lower the share.
 		l.seen = *state
 		share := e.Load().At(state.Stamp).Under(state.Rule)
+		share.Epoch = state.Epoch
 		redis := state.At(share.Stamp)
 		if share.Pause = max(share.Pause, redis.Pause); redis.Balance.Less(share.Balance) {
 			share.Balance = redis.Balance

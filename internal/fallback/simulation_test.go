@@ -161,6 +161,8 @@ type idle struct{}
 
 func (idle) Now() int64 { return 0 }
 
+func (idle) Epoch(int64) int64 { return 0 }
+
 func (idle) At(int64, func()) func() bool { return nil }
 
 func TestClientsGetWhatRedisWouldHaveGiven(t *testing.T) {

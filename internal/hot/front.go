@@ -106,6 +106,12 @@ func (f *Front) Amend(ctx context.Context, t bucket.Target, change bucket.Change
 	return f.Guard.Amend(ctx, t, change)
 }
 
+// Resume is the guard's. It ends the key's shield.
+func (f *Front) Resume(ctx context.Context, key string) error {
+	defer f.clearShield(key)
+	return f.Guard.Resume(ctx, key)
+}
+
 // Reset is the guard's. It ends the key's lease and shield.
 func (f *Front) Reset(ctx context.Context, key string) error {
 	if f.leases != nil {

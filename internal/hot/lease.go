@@ -30,6 +30,7 @@ type grant struct {
 	target   bucket.Target
 	purchase bucket.Outcome
 	bought   moment
+	end      moment // when it stops being spent
 	stop     func() bool
 
 	_      [64]byte // keeps the writes below off the cache lines above
@@ -37,11 +38,8 @@ type grant struct {
 	latest atomic.Int64 // the time of the last call, on the caller's timeline
 }
 
-// end returns when a grant stops being spent.
-func (f *Front) end(g *grant) moment { return g.bought.add(f.term * 3 / 4) }
-
-func (f *Front) covers(g *grant, left, n int64, now moment) bool {
-	return left > 0 && left >= n && now.before(f.end(g))
+func (g *grant) covers(left, n int64, now moment) bool {
+	return left > 0 && left >= n && now.before(g.end)
 }
 
 // spend grants an ask if the lease covers it. Otherwise it returns nil.
@@ -53,7 +51,7 @@ func (f *Front) spend(l *lease, a *bucket.Ask, now moment, into bucket.Decision)
 	if a.Rule.Own {
 		g.latest.Store(now.bucket)
 	}
-	for left := g.left.Load(); f.covers(g, left, a.N, now); left = g.left.Load() {
+	for left := g.left.Load(); g.covers(left, a.N, now); left = g.left.Load() {
 		if g.left.CompareAndSwap(left, left-a.N) {
 			into = append(into, bucket.Outcome{})
 			o := &into[0]
@@ -86,7 +84,7 @@ func (f *Front) admitted(l *lease, a *bucket.Ask, state *bucket.State, now momen
 		l.key, l.rule, l.since, l.calls, l.demand = a.Key, a.Rule, now.clock, 0, 0
 	}
 	l.count(1, a.N, now.clock, f.term)
-	if l.buying || old != nil && f.covers(old, old.left.Load(), a.N, now) {
+	if l.buying || old != nil && old.covers(old.left.Load(), a.N, now) {
 		return
 	}
 	left := f.retire(l, old)
@@ -115,7 +113,12 @@ func (f *Front) buy(l *lease, g *grant, size int64) {
 	l.buying = false
 	wanted := p.Taken > 0 && !p.Fallback && p.State.Rule.Same(g.target.Rule) && l.key == g.target.Key && !f.closing.Load()
 	if wanted {
-		g.stop = f.clock.At(f.end(g).clock, func() { f.release(l, g) })
+		life := f.term * 3 / 4
+		if s := &p.State; s.Rule.Calendar != nil { // the tokens are this period's
+			life = min(life, s.Period().End-s.Stamp-s.Epoch)
+		}
+		g.end = g.bought.add(life)
+		g.stop = f.clock.At(g.end.clock, func() { f.release(l, g) })
 		l.held.Store(g)
 	}
 	l.mu.Unlock()

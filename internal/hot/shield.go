@@ -55,7 +55,7 @@ func (s *shield) denied(hash, epoch uint64, key string, state bucket.State, star
 	}
 	if s.denials++; s.denials >= floodCalls && s.epoch.Load() == epoch {
 		if !state.Rule.Own {
-			state.Stamp = landed // on this process's clock, and never early
+			state.Stamp, state.Epoch = landed, state.Stamp-landed // on this process's clock, and never early
 		}
 		s.view.Store(&view{key: key, denial: bucket.Outcome{State: state, InRedis: true, Shielded: true}, until: start.add(maxViewAge)})
 	}

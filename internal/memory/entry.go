@@ -28,7 +28,7 @@ type Entry[X any] struct {
 }
 
 // rest is the part of a state that most buckets never need.
-type rest struct{ due, pause, setAside int64 }
+type rest struct{ dueAfter, pause, setAside, epoch int64 }
 
 // Key returns the entry's key.
 func (e *Entry[X]) Key() string { return unsafe.String(e.keyData, e.keyLen) } //nolint:gosec // both come from one string
@@ -42,7 +42,7 @@ func (e *Entry[X]) Load() (s bucket.State) {
 func (e *Entry[X]) load(s *bucket.State) {
 	s.Rule, s.Balance, s.Stamp, s.Due = e.rule, e.balance, e.stamp, e.stamp
 	if r := e.rest; r != nil {
-		s.Due, s.Pause, s.SetAside = r.due, r.pause, r.setAside
+		s.Due, s.Pause, s.SetAside, s.Epoch = e.stamp+r.dueAfter, r.pause, r.setAside, r.epoch
 	}
 }
 
@@ -50,12 +50,12 @@ func (e *Entry[X]) load(s *bucket.State) {
 func (e *Entry[X]) Store(s *bucket.State, denied bool) {
 	e.rule, e.balance, e.stamp, e.idle, e.denied = s.Rule, s.Balance, s.Stamp, 0, e.denied || denied
 	if e.rest == nil {
-		if s.Due == s.Stamp && s.Pause == 0 && s.SetAside == 0 {
+		if s.Due == s.Stamp && s.Pause == 0 && s.SetAside == 0 && s.Epoch == 0 {
 			return
 		}
 		e.rest = new(rest)
 	}
-	*e.rest = rest{s.Due, s.Pause, s.SetAside}
+	*e.rest = rest{s.Due - s.Stamp, s.Pause, s.SetAside, s.Epoch}
 }
 
 // Take runs bucket.Take on locked entries and keeps the new states.
@@ -76,12 +76,21 @@ func Take[X any](entries []*Entry[X], asks []bucket.Ask, into bucket.Decision) (
 }
 
 // PlainRule returns the bucket's rule if TakePlain can be used on it: it is on the shared timeline,
-// is not paused, and has nothing set aside. Otherwise it returns nil.
+// is not paused, and has nothing set aside. Otherwise it returns nil. A quota must pass LeftInPeriod too.
 func (e *Entry[X]) PlainRule() *bucket.Rule {
 	if e.rule == nil || e.rule.Own || e.rest != nil && (e.rest.pause > 0 || e.rest.setAside > 0) {
 		return nil
 	}
 	return e.rule
+}
+
+// LeftInPeriod returns the time until a quota's period ends. It is 0 if TakePlain cannot be used:
+// the period has ended, the wall clock has been set, or there is debt.
+func (e *Entry[X]) LeftInPeriod(now, epoch int64) int64 {
+	if e.rest == nil || e.rest.epoch != epoch || e.balance.Whole < 0 {
+		return 0
+	}
+	return max(e.rule.Calendar.At(e.stamp+epoch).End-max(now, e.stamp)-epoch, 0)
 }
 
 // Rule returns the bucket's rule, or nil for a missing key.
@@ -117,8 +126,8 @@ func (e *Entry[X]) balanceAt(now int64) bucket.Amount {
 
 // leave stores what a plain take has left.
 func (e *Entry[X]) leave(now int64, left bucket.Amount) {
-	if e.balance, e.stamp = left, max(now, e.stamp); e.rest != nil {
-		e.rest.due = e.stamp
+	if e.balance, e.stamp = left, max(now, e.stamp); e.rest != nil && e.rest.dueAfter != 0 {
+		e.rest.dueAfter = 0
 	}
 }
 

@@ -111,7 +111,7 @@ func (q *queue) giveBack(from int) {
 		if w.cancel.Due != run.PrevDue || w.cancel.InRedis != run.InRedis {
 			break
 		}
-		run.Tokens, run.PrevDue = run.Tokens+w.cancel.Tokens, w.cancel.PrevDue
+		run.Tokens, run.Forfeit, run.PrevDue = run.Tokens+w.cancel.Tokens, run.Forfeit+w.cancel.Forfeit, w.cancel.PrevDue
 	}
 	run.LessEarned = true
 	_, _ = q.unlocked(func(ctx context.Context) (bucket.Outcome, error) { return q.buckets.Amend(ctx, t, run) }) // or else they are forfeit
@@ -169,7 +169,8 @@ func (q *queue) nextGroup() (group []*waiter) {
 			continue
 		}
 		inAnyCase := len(group) == 0 && (len(q.booked) == 0 || q.newLimit)
-		if !inAnyCase && (q.newLimit || wait > reach || ahead > bucket.MaxCapacity) {
+		full := ahead > bucket.MaxCapacity || ahead > 0 && q.seen.State.Rule.Calendar != nil // a quota books one at a time
+		if !inAnyCase && (q.newLimit || wait > reach || full) {
 			break
 		}
 		group, ahead = append(group, w), ahead+w.n
@@ -205,6 +206,9 @@ func (q *queue) outdated() bool {
 	// The times of a share in an outage cannot be compared with Redis's.
 	paused := now.Pause > 0 && (now.Stamp+now.Pause > first.cancel.Due || q.seen.InRedis != first.cancel.InRedis)
 	soonerAfresh := q.seenAt+q.seen.Wait < first.turn
+	if now.Rule.Calendar != nil { // a new call may share the start of a period, and be sooner only by a reply's delay
+		soonerAfresh = q.seenAt+q.seen.Wait+horizon < first.turn
+	}
 	// Only once, since in a rolling deploy two limits take turns.
 	slower := !first.slowed && now.Rule.Slower(first.booking.State.Rule)
 	return paused || soonerAfresh || slower

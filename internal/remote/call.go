@@ -50,6 +50,9 @@ type call struct {
 	change bucket.Change // for amend
 	keys   []int32       // for each ask, its index in the plan's keys
 
+	needs   []need // that an earlier sending lacked
+	resends int
+
 	decision bucket.Decision
 	err      error
 	done     chan error
@@ -69,6 +72,7 @@ func (s *Shard) start(v verb, change bucket.Change, asks ...bucket.Ask) *call {
 		c = &call{done: make(chan error, 1)}
 	}
 	c.verb, c.asks, c.change, c.err = v, append(c.asks[:0], asks...), change, nil
+	c.needs, c.resends = nil, 0
 	c.fate.Store(pending)
 	s.enqueue(c)
 	return c

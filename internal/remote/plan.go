@@ -20,6 +20,7 @@ type plan struct {
 	internal bool  // it holds no caller's calls
 	now      int64 // the time that the script was told
 	writer   planWriter
+	almanacs []almanac
 	payload  payload
 	cmd      once
 	states   []bucket.State // scratch space for one call
@@ -153,7 +154,8 @@ func (p *plan) place(k int32) int {
 func (p *plan) command(shard *Shard, pr *progress, now int64) once {
 	p.write(now)
 	s := shard.store
-	args := append(make([]any, 0, 4+len(p.order)), "evalsha", s.sha, len(p.order))
+	p.addAlmanacs(func() int64 { return s.Clock.Now() + shard.Epoch() })
+	args := append(make([]any, 0, 4+len(p.order)+len(p.almanacs)), "evalsha", s.sha, len(p.order))
 	// One allocation holds every prefixed key.
 	size := len(p.order) * len(s.before(p.keys[0].Key))
 	for _, k := range p.order {
@@ -168,6 +170,10 @@ func (p *plan) command(shard *Shard, pr *progress, now int64) once {
 		args = append(args, keys.String()[start:])
 	}
 	p.payload = payload{plan: p, shard: shard, progress: pr}
-	p.cmd = newCommand(append(args, &p.payload))
+	args = append(args, &p.payload)
+	for i := range p.almanacs {
+		args = append(args, p.almanacs[i].pack())
+	}
+	p.cmd = newCommand(args)
 	return p.cmd
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/tokenbucket/tokenbucket/internal/bucket"
+	"github.com/tokenbucket/tokenbucket/internal/calendar"
 	"github.com/tokenbucket/tokenbucket/internal/clock"
 	"github.com/tokenbucket/tokenbucket/internal/servers"
 )
@@ -23,6 +24,13 @@ func check(t *testing.T, err error) {
 	if err != nil {
 		t.Fatal(err)
 	}
+}
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
 }
 
 // runBatch sends calls as one batch, and returns its plan.
@@ -59,21 +67,24 @@ func askFor(key string, rule *bucket.Rule, n int64) bucket.Ask {
 // Go's replay of a batch decides what callers are told, and the script what is stored.
 // The two must agree on any mixture of calls, including those that fail.
 func TestScriptStoresWhatGoReplays(t *testing.T) {
-	t.Run("miniredis", func(t *testing.T) { agree(t, miniredis.RunT(t).Addr(), 60) })
+	t.Run("miniredis", func(t *testing.T) { agree(t, miniredis.RunT(t).Addr(), 40) })
 	t.Run("redis", func(t *testing.T) {
 		servers.Require(t, servers.Binary())
 		server, err := servers.Start()
 		check(t, err)
 		defer server.Close()
-		agree(t, server.Addr, 3000)
+		agree(t, server.Addr, 2000)
 	})
 }
+
+const hour = 3600e6
 
 // A mixer makes random calls on twelve keys.
 type mixer struct {
 	*rand.Rand
 	rules   []*bucket.Rule
 	now     int64
+	pace    int64 // multiplies every length of time
 	granted []*call
 }
 
@@ -87,32 +98,35 @@ func (m *mixer) ask(key int) bucket.Ask {
 }
 
 func (m *mixer) call() *call {
-	m.now += m.Int64N(2) * m.Int64N(2) * m.Int64N(400_000)
+	m.now += m.Int64N(2) * m.Int64N(2) * m.Int64N(400_000) * m.pace
 	a := m.ask(m.IntN(12))
 	switch m.IntN(16) {
 	case 0, 1:
 		var asks []bucket.Ask
 		for _, key := range m.Perm(12)[:1+m.IntN(3)] {
 			asks = append(asks, m.ask(key))
-			asks[len(asks)-1].MaxWait = m.Int64N(3) * 1_000_000
+			asks[len(asks)-1].MaxWait = m.Int64N(3) * 1_000_000 * m.pace
 		}
 		return newCall(take, nil, asks...)
 	case 2:
-		a.N, a.Ahead, a.KeepLimit, a.MaxWait = a.N+1, m.Int64N(12), m.IntN(2) == 0, 3_000_000
+		a.N, a.Ahead, a.KeepLimit, a.MaxWait = a.N+1, m.Int64N(12), m.IntN(2) == 0, 3_000_000*m.pace
 	case 3:
 		a.UpTo = true
 	case 4:
 		a.Strict = true
 	case 5:
+		if m.IntN(4) == 0 {
+			return newCall(amend, bucket.Resume{}, askFor(a.Key, nil, 0))
+		}
 		return newCall(peek, nil, a)
 	case 6:
 		if a.Key != "1" && m.IntN(4) == 0 {
 			return newCall(reset, nil, askFor(a.Key, nil, 0))
 		}
 	case 7:
-		return newCall(amend, bucket.Charge(m.Int64N(20)-12), a)
+		return newCall(amend, bucket.Charge{Tokens: m.Int64N(20) - 12, TakenFor: m.Int64N(2) * max(a.Now-m.Int64N(hour), 0)}, a)
 	case 8:
-		return newCall(amend, bucket.Pause(m.Int64N(2)*m.Int64N(2_000_000)), a)
+		return newCall(amend, bucket.Pause(m.Int64N(2)*m.Int64N(2_000_000)*m.pace), a)
 	case 9:
 		return newCall(amend, bucket.Bill{
 			IfLost: a.Rule.Amount(m.Float64() * 20), Admitted: a.Rule.Amount(m.Float64()*16 - 7), Floor: 3 - m.Int64N(12),
@@ -134,16 +148,22 @@ func agree(t *testing.T, addr string, batches int) {
 	store := newStore(t, &redis.Options{Addr: addr}, func(r *Report) { states[r.Key] = r.State })
 	check(t, store.Client.Set(ctx, "p:0", "text", 0).Err())
 	runBatch(store.home, []*call{newCall(take, nil, askFor("1", compile(1e6, 1e-6, false), 1e6))}) // key 1 is on the other timeline
-	m := mixer{Rand: rand.New(rand.NewPCG(1, 2))}
+	m := mixer{Rand: rand.New(rand.NewPCG(1, 2)), pace: 1}
 	m.rules = []*bucket.Rule{compile(10, 3, true), compile(4.5, 0.7, true), compile(1e9, 999_999_937.5, true), compile(300, 1.0/7, true)}
-	for range batches {
+	for batch := range 2 * batches {
+		if batch == batches { // from here on there are quotas, and hours pass
+			hours, days := must(calendar.For(calendar.Hour, "Asia/Kathmandu")), must(calendar.For(calendar.Day, "UTC"))
+			m.rules[0], m.rules[2], m.rules[3] = new(bucket.CompileQuota(5, hours, true)), new(bucket.CompileQuota(130, days, true)), new(bucket.CompileQuota(2, hours, true))
+			m.rules[1], m.pace = compile(4.5, 0.001, true), 4000
+		}
 		var calls []*call
 		for range 1 + m.IntN(1+m.IntN(40)) {
 			calls = append(calls, m.call())
+			calls[len(calls)-1].resends = maxResends // one that the script skips is not sent again
 		}
 		runBatch(store.home, calls)
 		for _, c := range calls {
-			if f, ok := errors.AsType[*Failure](<-c.done); ok {
+			if f, ok := errors.AsType[*Failure](<-c.done); ok && !errors.Is(f.Cause, errNoPeriod) {
 				t.Fatal(f)
 			}
 			if c.err == nil && c.decision[0].Taken > 0 {

@@ -23,7 +23,7 @@ func (p *plan) replay(s *Shard, landed int64) (wrote bool, err error) {
 	for _, k := range p.order {
 		key := &p.keys[k]
 		key.State, key.err = reply.state(key.rule)
-		if st := &key.State; st.Stamp > redisTime+tolerance && !st.Rule.Own { // Redis's clock has stepped back
+		if st := &key.State; st.Stamp > redisTime+tolerance && !st.Rule.Own && st.Rule.Calendar == nil { // Redis's clock has stepped back
 			st.Stamp, st.Due = redisTime, max(st.Due-(st.Stamp-redisTime), 0)
 		}
 		if key.found = key.State.Rule; key.found != nil && s.store.OnReport != nil {
@@ -65,7 +65,9 @@ func (r *Report) finish(offset int64) {
 		r.After = st.FullAt()
 	}
 	if !st.Rule.Own {
-		st.Stamp, st.Due = st.Stamp-offset, st.Due-offset
+		if st.Stamp, st.Due = st.Stamp-offset, st.Due-offset; st.Rule.Calendar != nil {
+			st.Epoch = offset
+		}
 	}
 }
 
@@ -76,10 +78,17 @@ func (p *plan) run(c *call, sharedNow int64) (err error) {
 		if err := p.keys[k].err; err != nil {
 			return err
 		}
-		if a := &c.asks[i]; a.Rule == nil || !a.Rule.Own {
-			a.Now = sharedNow
+		a := &c.asks[i]
+		if a.Rule == nil || !a.Rule.Own {
+			a.Now, a.Epoch = sharedNow, 0
+		}
+		if a.Rule != nil && c.verb != peek && p.lacksPeriod(c, a, &p.keys[k].State) {
+			err = errNoPeriod
 		}
 		p.states = append(p.states, p.keys[k].State)
+	}
+	if err != nil {
+		return err
 	}
 	if c.verb == take {
 		c.decision, err = bucket.Take(p.states, c.asks, c.decision[:0])
@@ -99,7 +108,7 @@ func (p *plan) run(c *call, sharedNow int64) (err error) {
 		o, key := &c.decision[i], &p.keys[k]
 		if o.InRedis = true; c.verb != peek {
 			key.State, key.Denied = o.State, key.Denied || c.verb == take && !o.Allowed
-			key.wrote = key.wrote || c.verb == amend || o.Taken > 0
+			key.wrote = key.wrote || c.verb == amend && o.State.Rule != nil || o.Taken > 0
 		}
 	}
 	return nil

@@ -147,7 +147,7 @@ func (t *trip) deliver(s *Shard, rtt time.Duration) {
 	}
 	for _, p := range t.plans {
 		for _, c := range p.calls {
-			if !s.answer(c, c.err) {
+			if !s.resend(c) && !s.answer(c, c.err) {
 				s.giveBack(c)
 			}
 		}

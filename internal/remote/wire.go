@@ -25,6 +25,7 @@ const (
 	stepCancel
 	stepBill
 	stepProbe
+	stepResume
 )
 
 const (
@@ -66,8 +67,22 @@ func (w *planWriter) run(last int, a *bucket.Ask, times int64) {
 
 var noRule bucket.Rule
 
-// field returns the name of a rule's hash field in version 1.
-func field(r *bucket.Rule) string { return "\x01" + r.Name }
+// field returns the name of a rule's hash field, while the bucket has no pause and nothing set aside.
+func field(r *bucket.Rule) string { return string(version(r)) + r.Name }
+
+func version(r *bucket.Rule) byte { return byte(1 + bit(r.Calendar != nil)) }
+
+// pack returns an almanac as a script argument.
+func (a *almanac) pack() []byte {
+	w := planWriter{append([]byte{byte(len(a.calendar.Name))}, a.calendar.Name...)}
+	for _, v := range [...]int64{a.period.Number, a.period.Start, int64(len(a.starts)), a.starts[len(a.starts)-1]} {
+		w.int(v, 7)
+	}
+	for _, start := range a.starts {
+		w.int(start, 7)
+	}
+	return w.buf
+}
 
 func (w *planWriter) target(key int, t *bucket.Target) {
 	r, now := t.Rule, int64(-1)
@@ -77,7 +92,7 @@ func (w *planWriter) target(key int, t *bucket.Target) {
 		now = t.Now
 	}
 	w.int(int64(key), 2)
-	w.buf = append(append(w.buf, byte(1+len(r.Name))), field(r)...)
+	w.buf = append(append(w.buf, byte(1+len(r.Name)), version(r)), r.Name...)
 	w.int(r.Cap.Whole, 6)
 	for _, v := range [...]int64{r.Cap.Part, r.Gain, r.Unit, now} {
 		w.int(v, 7)
@@ -127,11 +142,13 @@ func (w *planWriter) step(c *call, times int64, place func(i int) int) {
 		w.buf[hasAmendmentsAt] = 1
 		switch c := c.change.(type) {
 		case bucket.Charge:
-			other(stepCharge, int64(c))
+			other(stepCharge, c.Tokens, c.TakenFor)
 		case bucket.Pause:
 			other(stepPause, int64(c))
+		case bucket.Resume:
+			other(stepResume)
 		case bucket.Cancel:
-			other(stepCancel, c.Tokens, c.Due, c.PrevDue, bit(c.LessEarned))
+			other(stepCancel, c.Tokens, c.Due, c.PrevDue, bit(c.LessEarned), c.Forfeit, c.TakenFor)
 		case bucket.Bill:
 			other(stepBill, c.IfLost.Whole, c.IfLost.Part, c.Admitted.Whole, c.Admitted.Part, c.Floor, c.Settled, c.Pause,
 				bit(c.Unless.Set), c.Unless.Stamp, c.Unless.Whole)
@@ -180,12 +197,19 @@ func (r *replyReader) state(likely *bucket.Rule) (bucket.State, error) {
 	case likely != nil && likely.Name == field[1:]:
 		return decodeState(value, likely), nil
 	}
-	return decodeState(value, bucket.ParseRule(strings.Clone(field[1:]))), nil
+	rule, err := bucket.ParseRule(strings.Clone(field[1:]))
+	if err != nil {
+		return bucket.State{}, fmt.Errorf("%w: its %w", bucket.ErrDamaged, err)
+	}
+	return decodeState(value, rule), nil
 }
 
 // decodeState reads a stored value of any version.
 func decodeState(value string, rule *bucket.Rule) bucket.State {
 	s := bucket.State{Rule: rule, Balance: bucket.Amount{Whole: getInt(value[:6]), Part: getInt(value[6:13])}, Stamp: getInt(value[13:20])}
+	if rule.Calendar != nil { // the rest is the number of its period, which only the script needs
+		s.Balance.Part %= rule.Unit
+	}
 	if s.Due = s.Stamp; len(value) > shortSize {
 		s.Due = getInt(value[shortSize:longSize])
 	}
