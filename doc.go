@@ -13,7 +13,7 @@
 // and a call on the other gets [ErrInvalid].
 //
 // The shared timeline is the default. Each instance uses its monotonic clock plus an offset to
-// Redis's clock, so no host's wall clock takes part.
+// Redis's clock, so no host's wall clock takes part. Only a local [Quota] follows that.
 //
 // The caller's timeline is for tests, replays and callers with a clock of their own: see
 // [Limiter.AllowAt] and [WithClock]. All callers of a key must share its origin.

@@ -82,27 +82,59 @@ func Example_tiers() {
 	// allowed: false tenant has: 4998
 }
 
-// Charge a model's request at its estimate, then settle what it really used.
-func Example_tokenBudget() {
+// An LLM gateway holds a customer to requests and tokens a minute and to a monthly budget. It
+// charges an estimate, and a worker settles what the model really used.
+func Example_llmGateway() {
 	ctx := context.Background()
-	limiter, _ := tokenbucket.NewLocal()
+	limiter, _ := tokenbucket.NewLocal(tokenbucket.WithClock(func() time.Duration { return 0 })) // so that the output is exact
 	defer limiter.Close()
-	callModel := func() (used int64, err error) { return 1200, errors.New("the client hung up mid-stream") }
+	type usage struct {
+		customer       string
+		estimate, used int64
+	}
+	toWorker := make(chan usage, 3) // stands for your queue
 
-	budget := tokenbucket.PerDay(10_000)
-	r, err := limiter.Reserve(ctx, 0, tokenbucket.Request{Key: "llm:acme", Limit: budget, N: 4000})
-	if err != nil || !r.OK() {
-		return // the budget cannot cover the estimate
+	requests, tokens := tokenbucket.PerMinute(60), tokenbucket.PerMinute(10_000)
+	budget := tokenbucket.Quota(1_000_000, tokenbucket.CalendarMonth, time.UTC)
+	serve := func(ctx context.Context, customer string, estimate int64, stream func() (used int64, err error)) error {
+		results, err := limiter.AllowAll(ctx,
+			tokenbucket.Request{Key: "{" + customer + "}requests", Limit: requests, N: 1},
+			tokenbucket.Request{Key: "{" + customer + "}tokens", Limit: tokens, N: estimate},
+			tokenbucket.Request{Key: "{" + customer + "}budget", Limit: budget, N: estimate})
+		if err != nil {
+			return err
+		}
+		if !results.Allowed() {
+			return fmt.Errorf("retry in %v", results.RetryAfter())
+		}
+		used, err := stream() // what was generated counts, even if the client has hung up
+		toWorker <- usage{customer, estimate, used}
+		return err
 	}
-	used, err := callModel() // what was generated is counted, even if the call then fails
-	if err := errors.Join(err, r.Settle(ctx, used)); err != nil {
-		fmt.Println(err)
+
+	settle := func(u usage) error {
+		correct, n := limiter.Charge, u.used-u.estimate
+		if n < 0 {
+			correct, n = limiter.Refund, -n
+		}
+		_, tokensErr := correct(ctx, "{"+u.customer+"}tokens", tokens, n)
+		_, budgetErr := correct(ctx, "{"+u.customer+"}budget", budget, n)
+		return errors.Join(tokensErr, budgetErr)
 	}
-	left, _ := limiter.Peek(ctx, "llm:acme", budget)
-	fmt.Println(left.Remaining)
+
+	request, hangUp := context.WithCancel(ctx)
+	fmt.Println(serve(request, "acme", 4000, func() (int64, error) { hangUp(); return 1200, request.Err() }))
+	fmt.Println(serve(ctx, "acme", 4000, func() (int64, error) { return 6500, nil }))
+	fmt.Println(serve(ctx, "acme", 4000, nil))
+	fmt.Println(settle(<-toWorker), settle(<-toWorker))
+	left, _ := limiter.Peek(ctx, "{acme}budget", budget)
+	fmt.Println(left.Remaining, "left for", left.ResetAfter)
 	// Output:
-	// the client hung up mid-stream
-	// 8800
+	// context canceled
+	// <nil>
+	// retry in 12s
+	// <nil> <nil>
+	// 992300 left for 744h0m0s
 }
 
 // Count only failed logins. Charging first stops parallel guesses from all passing the check.

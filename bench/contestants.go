@@ -5,6 +5,7 @@ import (
 	"strings"
 	"sync"
 	"time"
+	_ "time/tzdata"
 
 	"github.com/go-redis/redis_rate/v10"
 	"github.com/redis/go-redis/v9"
@@ -29,6 +30,10 @@ func (q quota) limit() tokenbucket.Limit {
 	return tokenbucket.Limit{Capacity: float64(q.burst), Rate: 1, Per: q.every}
 }
 
+func (q quota) monthly() tokenbucket.Limit {
+	return tokenbucket.Quota(int64(q.burst), tokenbucket.CalendarMonth, must(time.LoadLocation("Europe/Berlin")))
+}
+
 // A decide makes one decision.
 type decide func(ctx context.Context, key string) (allowed bool, err error)
 
@@ -47,13 +52,12 @@ func (c contestant) isBucket() bool {
 
 func ours(name string, opts ...tokenbucket.Option) contestant {
 	return contestant{name, func(client redis.UniversalClient, q quota) (decide, func()) {
-		return allowOn(must(tokenbucket.New(client, opts...)), q, tokenbucket.SourceFallback)
+		return allowOn(must(tokenbucket.New(client, opts...)), q.limit(), tokenbucket.SourceFallback)
 	}}
 }
 
 // allowOn counts a decision from the unwanted source as an error, so that fallback cannot pass for speed.
-func allowOn(l *tokenbucket.Limiter, q quota, unwanted tokenbucket.Source) (decide, func()) {
-	limit := q.limit()
+func allowOn(l *tokenbucket.Limiter, limit tokenbucket.Limit, unwanted tokenbucket.Source) (decide, func()) {
 	return func(ctx context.Context, key string) (bool, error) {
 		r, err := l.Allow(ctx, key, limit)
 		if r.Source == unwanted {
@@ -77,8 +81,16 @@ var (
 		}, func() { check(l.Close()) }
 	}}
 
+	monthly = contestant{"tokenbucket, a monthly quota", func(client redis.UniversalClient, q quota) (decide, func()) {
+		return allowOn(must(tokenbucket.New(client)), q.monthly(), tokenbucket.SourceFallback)
+	}}
+
+	localMonthly = contestant{"tokenbucket NewLocal, a monthly quota", func(_ redis.UniversalClient, q quota) (decide, func()) {
+		return allowOn(must(tokenbucket.NewLocal()), q.monthly(), tokenbucket.SourceFallback)
+	}}
+
 	local = contestant{"tokenbucket NewLocal", func(_ redis.UniversalClient, q quota) (decide, func()) {
-		return allowOn(must(tokenbucket.NewLocal()), q, tokenbucket.SourceFallback)
+		return allowOn(must(tokenbucket.NewLocal()), q.limit(), tokenbucket.SourceFallback)
 	}}
 
 	inFallback = contestant{"tokenbucket in fallback", func(client redis.UniversalClient, q quota) (decide, func()) {
@@ -87,7 +99,7 @@ var (
 		for !l.Stats().InFallback {
 			must(l.Peek(context.Background(), "k", q.limit()))
 		}
-		return allowOn(l, q, tokenbucket.SourceRedis)
+		return allowOn(l, q.limit(), tokenbucket.SourceRedis)
 	}}
 
 	oneBucket = contestant{"tokenbucket Bucket", func(_ redis.UniversalClient, q quota) (decide, func()) {

@@ -7,9 +7,7 @@ import (
 	"log/slog"
 	"net/http"
 	"net/netip"
-	"slices"
 	"strconv"
-	"strings"
 
 	"github.com/tokenbucket/tokenbucket"
 	"github.com/tokenbucket/tokenbucket/internal/keys"
@@ -165,19 +163,8 @@ func (m *middleware) request(ru *rule, r *http.Request, next http.Handler) token
 // unreadable before that, it is the last proxy.
 func (m *middleware) client(r *http.Request) netip.Addr {
 	addr, _ := keys.ParseAddr(r.RemoteAddr)
-	for _, line := range slices.Backward(r.Header["X-Forwarded-For"]) {
-		for line != "" {
-			comma := strings.LastIndexByte(line, ',')
-			hop := strings.TrimSpace(line[comma+1:])
-			if line = line[:max(comma, 0)]; hop == "" {
-				continue
-			}
-			from, ok := keys.ParseAddr(hop)
-			if !ok || !slices.ContainsFunc(m.trusted, func(p netip.Prefix) bool { return p.Contains(addr) }) {
-				return addr
-			}
-			addr = from
-		}
+	if keys.Within(addr, m.trusted) {
+		addr, _ = keys.Forwarded(addr, r.Header["X-Forwarded-For"], m.trusted)
 	}
 	return addr
 }

@@ -24,7 +24,13 @@ var errURL = errors.New("the Redis URL is not valid: want redis://host:port or r
 // A session is a client, and a limiter that neither falls back nor joins the fleet.
 type session struct {
 	*tokenbucket.Limiter
-	client redis.UniversalClient
+	client  redis.UniversalClient
+	options []tokenbucket.Option
+}
+
+// open returns another limiter on the session's client.
+func (s session) open(more ...tokenbucket.Option) (*tokenbucket.Limiter, error) {
+	return tokenbucket.New(s.client, append(more, s.options...)...)
 }
 
 // connected runs f with a session.
@@ -37,13 +43,15 @@ func (a *app) connected(ctx context.Context, f func(session) error) error {
 		return err
 	}
 	defer func() { _ = client.Close() }()
-	l, err := tokenbucket.New(client, tokenbucket.WithPrefix(a.prefix), tokenbucket.WithHashTags(a.hashTags), tokenbucket.WithTimeout(a.timeout),
-		tokenbucket.WithFallback(tokenbucket.FailClosed), tokenbucket.WithMaxKeys(1000), tokenbucket.WithLogger(slog.New(slog.DiscardHandler)))
-	if err != nil {
+	s := session{client: client, options: []tokenbucket.Option{
+		tokenbucket.WithPrefix(a.prefix), tokenbucket.WithHashTags(a.hashTags), tokenbucket.WithTimeout(a.timeout),
+		tokenbucket.WithFallback(tokenbucket.FailClosed), tokenbucket.WithLogger(slog.New(slog.DiscardHandler)),
+	}}
+	if s.Limiter, err = s.open(); err != nil {
 		return err
 	}
-	defer func() { _ = l.Close() }()
-	return f(session{l, client})
+	defer func() { _ = s.Close() }()
+	return f(s)
 }
 
 // dial chooses the kind of client: Sentinel's if the URL has master_name, and a Cluster's if it

@@ -1,4 +1,4 @@
-// Command tokenbucket takes from, inspects and resets shared buckets, and simulates limits.
+// Command tokenbucket takes from, inspects, blocks and resets shared buckets, and simulates limits.
 package main
 
 import (
@@ -15,6 +15,7 @@ import (
 	"syscall"
 	"text/tabwriter"
 	"time"
+	_ "time/tzdata" // for quotas' zones, in a container that has none
 
 	"github.com/redis/go-redis/v9/logging"
 	"github.com/spf13/cobra"
@@ -22,8 +23,11 @@ import (
 	"github.com/tokenbucket/tokenbucket/internal/remote"
 )
 
-// errDenied makes the exit status 1. The denial is already printed.
-var errDenied = errors.New("denied")
+// These make the exit status 1. The report is already printed.
+var (
+	errDenied  = errors.New("denied")
+	errMissing = errors.New("no such bucket")
+)
 
 // An app is the flags that every command has, and where it prints.
 type app struct {
@@ -48,7 +52,7 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 		Use:   "tokenbucket",
 		Short: "Use and examine token-bucket rate limits shared through Redis",
 		Example: `  tokenbucket take backups --limit 4/h && ./backup.sh
-  tokenbucket top
+  tokenbucket top acme
   tokenbucket simulate --limit 60/min --traffic 2/s --for 3m`,
 		SilenceErrors: true,
 		SilenceUsage:  true,
@@ -59,7 +63,7 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	flags.IntVar(&a.hashTags, "hash-tags", 0, "the `number` that instances pass to WithHashTags")
 	flags.DurationVar(&a.timeout, "timeout", 5*time.Second, "how long to wait for each answer from Redis")
 	flags.BoolVar(&a.json, "json", false, "print JSON")
-	root.AddCommand(a.take(), a.inspect(), a.top(), a.reset(), a.simulate())
+	root.AddCommand(a.take(), a.inspect(), a.top(), a.reset(), a.block(), a.unblock(), a.grant(), a.simulate())
 	root.SetArgs(args)
 	root.SetIn(stdin)
 	root.SetOut(stdout)
@@ -68,7 +72,7 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	switch err := root.ExecuteContext(ctx); {
 	case err == nil:
 		return 0
-	case errors.Is(err, errDenied):
+	case errors.Is(err, errDenied), errors.Is(err, errMissing):
 		return 1
 	default:
 		_, _ = fmt.Fprintln(stderr, "tokenbucket:", safe(strings.TrimPrefix(err.Error(), "tokenbucket: ")))

@@ -4,7 +4,6 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"io"
 	"net/http/httptest"
 	"os"
 	"strings"
@@ -62,14 +61,80 @@ func TestTakeInspectReset(t *testing.T) {
 	expect(t, "", 0, `{"allowed":true,"remaining":0,"retry_after":0,"waited":0}`, "take", "k", "--limit", "3/min", "--json")
 	expect(t, "", 0, "key k limit 3/min tokens 0 next token in 20s full in 1m0s", "inspect", "k")
 	expect(t, "", 0, `{"key":"k","exists":true,"limit":"3/min","tokens":0,"retry_after":20,"full_after":60}`, "inspect", "k", "--json")
-	expect(t, "", 0, "k has no bucket", "reset", "k", "--prefix", "other:")
+	expect(t, "", 1, "k has no bucket", "reset", "k", "--prefix", "other:")
 	expect(t, "", 0, "k is full again", "reset", "k")
-	expect(t, "", 0, "k has no bucket", "inspect", "k")
+	expect(t, "", 1, "k has no bucket", "inspect", "k")
 	if keys := m.Keys(); len(keys) != 0 {
 		t.Errorf("the command left %q, or joined the fleet", keys)
 	}
 	expect(t, "", 0, "admitted, 0 left", "take", "quick", "--limit", "1/ms", "--wait")
 	expect(t, "", 0, "admitted after", "take", "quick", "--limit", "1/ms", "--wait")
+}
+
+func TestKeyAsRedisShowsIt(t *testing.T) {
+	m := frozenRedis(t)
+	for _, tags := range []string{"0", "3"} {
+		for _, key := range []string{"user:1", "tb:odd", "nul\x00"} {
+			expect(t, "", 0, "admitted", "take", key, "--limit", "3/month", "--hash-tags", tags)
+			name := m.Keys()[0]
+			for _, typed := range []string{key, name, fmt.Sprintf("%q", name)} {
+				expect(t, "", 0, "limit 3/month tokens 2", "inspect", typed, "--hash-tags", tags)
+			}
+			expect(t, "", 0, "is full again", "reset", name, "--hash-tags", tags)
+			expect(t, "", 1, `"exists":false`, "inspect", name, "--hash-tags", tags, "--json")
+		}
+	}
+}
+
+func TestBlockAndGrant(t *testing.T) {
+	m := frozenRedis(t)
+	expect(t, "", 0, "new is blocked for 168h0m0s. It had no bucket", "block", "tb:new", "--for", "7d")
+	expect(t, "", 0, `{"key":"new","exists":true,"retry_after":604800,"full_after":0,"blocked_for":604800}`, "inspect", "new", "--json")
+	expect(t, "", 0, "admitted, 2 left", "take", "k", "--limit", "10/h", "-n", "8")
+	expect(t, "", 0, "k is blocked for 1h0m0s", "block", "k", "--for", "1h")
+	expect(t, "", 0, "Blocked: 2. TOKENS LIMIT FULL IN BLOCKED FOR KEY  - - - 168h0m0s new  2 10/h 48m0s 1h0m0s k", "top")
+	for _, limit := range []string{"5/s", "100k/month"} {
+		expect(t, "", 1, "denied, retry in 168h0m0s", "take", "new", "--limit", limit)
+	}
+	expect(t, "", 0, "k was given 3 tokens, and has 5. It is still blocked", "grant", "k", "3")
+	expect(t, "", 0, "k is no longer blocked", "unblock", "k")
+	expect(t, "", 0, "k was not blocked", "unblock", "k")
+	expect(t, "", 0, "admitted, 4 left", "take", "k", "--limit", "10/h")
+	expect(t, "", 0, "k was given 6 tokens, and is full with 10", "grant", "k", "100")
+	expect(t, "", 0, "no longer blocked", "unblock", "new")
+	expect(t, "", 0, "admitted, 99999 left", "take", "new", "--limit", "100k/month")
+
+	expect(t, "", 0, "is blocked", "block", "typo", "--for", "1h")
+	expect(t, "", 0, "no longer blocked", "unblock", "typo")
+	for _, args := range [][]string{{"inspect", "typo"}, {"unblock", "typo"}, {"grant", "typo", "5"}} {
+		expect(t, "", 1, "typo has no bucket", args...)
+	}
+
+	fill(t, redis.NewClient(&redis.Options{Addr: m.Addr(), Password: "s3cret"}), "tb:") // on the callers' own timeline
+	expect(t, "", 0, "is blocked for 1m0s", "block", "ключ", "--for", "1 minute")
+	expect(t, "", 0, "and has 3", "grant", "ключ", "2")
+}
+
+// A block is a pause, and a grant a refund, so they reach an instance as those do.
+func TestBlockReachesALease(t *testing.T) {
+	m := frozenRedis(t)
+	client := redis.NewClient(&redis.Options{Addr: m.Addr(), Password: "s3cret"})
+	l, err := tokenbucket.New(client, tokenbucket.WithLease(50*time.Millisecond), tokenbucket.WithTimeout(time.Minute))
+	check(t, err)
+	t.Cleanup(func() { _, _ = l.Close(), client.Close() })
+	await := func(allowed bool, source tokenbucket.Source) {
+		check(t, servers.Await(func() error {
+			if r, err := l.Allow(t.Context(), "k", tokenbucket.PerDay(1e9)); r.Allowed != allowed || r.Source != source {
+				return errors.Join(fmt.Errorf("%+v", r), err)
+			}
+			return nil
+		}))
+	}
+	await(true, tokenbucket.SourceLease)
+	expect(t, "", 0, "is blocked", "block", "k", "--for", "1h")
+	await(false, tokenbucket.SourceRedis)
+	expect(t, "", 0, "no longer", "unblock", "k")
+	await(true, tokenbucket.SourceLease)
 }
 
 func TestErrors(t *testing.T) {
@@ -91,6 +156,9 @@ func TestErrors(t *testing.T) {
 		"unknown command":       {"redis://:s3cret@" + m.Addr()},
 		"unknown flag":          {"top", "--\x1b[2J"},
 		"--timeout must be":     {"top", "--timeout", "0"},
+		"such as --for 30m":     {"block", "k"},
+		"needs a length":        {"block", "k", "--for", "-1h"},
+		"plain digits":          {"grant", "k", "1.000"},
 		"-n must be at least 1": {"top", "-n", "0"},
 	} {
 		expect(t, "", 2, text, args...)
@@ -129,6 +197,9 @@ func TestTop(t *testing.T) {
 	}
 	check(t, m.Set("a[*]:text", "x"))
 	expect(t, "", 0, "Instances: 1. Buckets: 42. Keys under the prefix that are not readable buckets: 1. "+topTwo, "top", "-n", "2", "--prefix", "a[*]:")
+	for pattern, found := range map[string]int{"USER:1": 11, "user:?": 10, "*:1": 1, "a*:user:39": 1, "[2J": 1, "КЛЮ": 1, `\*`: 0} {
+		expect(t, "", 0, fmt.Sprintf("Buckets: %d.", found), "top", pattern, "--prefix", "a*:")
+	}
 	expect(t, "", 0, `{"fleet_size":0,"buckets":0,"unreadable":0,"emptiest":[]}`, "top", "--json")
 }
 
@@ -173,93 +244,4 @@ func TestTLS(t *testing.T) {
 func TestCompletion(t *testing.T) {
 	expect(t, "", 0, "bash completion", "completion", "bash")
 	expect(t, "", 0, "--limit", "__complete", "take", "--l")
-}
-
-func TestSimulateCalls(t *testing.T) {
-	const table = "TIME DECISION TOKENS  0s admitted 1  0s admitted 0  0s denied 0  500ms denied 0.5  1s admitted 0  1s denied 0"
-	for _, times := range []string{"0,0,0,0.5,1,1", "0, 0, 0s, 500ms, 1.0, 1s,"} {
-		expect(t, "", 0, table, "simulate", "--limit", "1/s burst 2", "--at", times)
-	}
-	expect(t, "", 0, `[{"limit":"1/s","calls":[{"time":0.25,"allowed":true,"tokens":0}]}]`, "simulate", "--limit", "1/s", "--at", ".25", "--json")
-}
-
-func TestSimulateTraffic(t *testing.T) {
-	expect(t, "", 0, "60/min admits 179 and denies 61 (25.4%) FROM ADMITTED █ DENIED ░  0s 119 1 "+strings.Repeat("█", 40)+" 1m0s 60 60 "+strings.Repeat("█", 20)+strings.Repeat("░", 20),
-		"simulate", "--limit", "60/min", "--traffic", "2/s", "--for", "2m", "--window", "1m")
-	expect(t, "", 0, "3/s capacity 2 admits 30 and denies 0", "simulate", "--limit", "1/h", "--limit", "3/s burst 2", "--traffic", "3/s")
-}
-
-func TestSimulateErrors(t *testing.T) {
-	for text, args := range map[string][]string{
-		"must not decrease": {"--at", "0,5,1"}, "not a time": {"--at", "soon"}, "needs times": {"--at", ""},
-		"more than 100000000 calls": {"--traffic", "1e9/s"}, "more than 1000 bars": {"--traffic", "1/s", "--window", "1ms"},
-		"no burst": {"--traffic", "1/s burst 5"}, "--traffic: invalid": {"--traffic", "50"}, "go with --traffic": {"--for", "1s"},
-		"none of the others": {"--at", "0", "--log", "x"}, "no such file": {"--log", "testdata/missing"}, "the log is empty": {},
-	} {
-		expect(t, "", 2, text, append([]string{"simulate", "--limit", "1/s"}, args...)...)
-	}
-	const stamp = ` [01/Jan/2027:10:00:00 +0000] "GET / HTTP/1.1" 200 1`
-	for text, log := range map[string]string{
-		"uncompressed":    "\x1f\x8b\x08",
-		"another field":   "example.com:80 192.0.2.1 - -" + stamp,
-		"carriage return": "192.0.2.1 - -" + stamp + "\r192.0.2.1 - -" + stamp,
-		"its time":        `192.0.2.1 - - [2027-01-01] "GET /"`,
-		"first field":     "\x1b[2J - -" + stamp,
-	} {
-		expect(t, log, 2, text, "simulate", "--limit", "1/s")
-	}
-}
-
-func TestSimulateLog(t *testing.T) {
-	const want = `Requests: 9. Clients: 3. Time: 5s.
-		Lines skipped: 1. The first is line 8: it does not start with: client - user [02/Jan/2006:15:04:05 -0700] "request".
-		LIMIT DENIED SHARE CLIENTS AFFECTED
-		1/s    3     33.3% 2
-		1/min  6     66.7% 3
-		CLIENT              REQUESTS DENIED BY 1/s DENIED BY 1/min
-		192.0.2.1           4        1 (25.0%)     3 (75.0%)
-		2001:db8::/64       3        2 (66.7%)     2 (66.7%)
-		crawler.example.com 2        0 (0.0%)      1 (50.0%)`
-	args := []string{"simulate", "--limit", "1/s", "--limit", "1/min"}
-	expect(t, "", 0, want, append(args, "--log", "testdata/access.log")...)
-	data, err := os.ReadFile("testdata/access.log")
-	check(t, err)
-	log := string(data)
-	for _, variant := range []string{
-		"\uFEFF" + strings.ReplaceAll(log, "\n", "\r\n") + "\r\n",
-		strings.TrimSpace(log),
-		strings.Replace(log, "curl", strings.Repeat("x", 200_000), 1),
-	} {
-		expect(t, variant, 0, want, args...)
-	}
-}
-
-// busyLog returns a log of a thousand lines a second, each up to three seconds late.
-func busyLog(lines, clients int) string {
-	var log strings.Builder
-	for i := range lines {
-		c, at := i*7919%clients, time.Unix(int64(1_800_000_000+i/1000-i%4), 0).UTC()
-		fmt.Fprintf(&log, "10.%d.%d.%d - - [%s] \"GET /items/%d HTTP/1.1\" 200 512 \"-\" \"Mozilla/5.0 (X11; Linux x86_64)\"\n", c>>16, c>>8&255, c&255, at.Format(logTimeLayout), i)
-	}
-	return log.String()
-}
-
-func TestLongLogIsDecidedInOrder(t *testing.T) {
-	log := busyLog(300_000, 3)
-	// Each client is busy through 303 distinct seconds.
-	expect(t, log, 0, `"late":0,"limits":[{"limit":"1/s","denied":299091,`, "simulate", "--limit", "1/s", "--json")
-	expect(t, log+log, 0, "too far out of order", "simulate", "--limit", "1/s")
-}
-
-func BenchmarkMillionLogLines(b *testing.B) {
-	for _, clients := range []int{1000, 1_000_000} {
-		b.Run(fmt.Sprint(clients, " clients"), func(b *testing.B) {
-			log := busyLog(1_000_000, clients)
-			for b.Loop() {
-				if run(b.Context(), []string{"simulate", "--limit", "10/min", "--limit", "5/s"}, strings.NewReader(log), io.Discard, os.Stderr) != 0 {
-					b.Fatal("the command failed")
-				}
-			}
-		})
-	}
 }

@@ -1,10 +1,7 @@
 package main
 
 import (
-	"bufio"
-	"bytes"
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -19,6 +16,7 @@ import (
 
 	"github.com/tokenbucket/tokenbucket"
 	"github.com/tokenbucket/tokenbucket/internal/bucket"
+	"github.com/tokenbucket/tokenbucket/internal/calendar"
 )
 
 const (
@@ -56,7 +54,7 @@ func (r *logReport) print(p *printer) {
 		p.line("Lines skipped: %d. The first is %s.", r.Skipped, r.FirstSkipped)
 	}
 	if r.Late > 0 {
-		p.line("Requests too far out of order to decide in their turn: %d. Give logs oldest first.", r.Late)
+		p.line("Requests too far out of order to decide in their turn: %d. Pass each file by name, rather than joined.", r.Late)
 	}
 	p.line("\nLIMIT\tDENIED\tSHARE\tCLIENTS AFFECTED")
 	header := "\nCLIENT\tREQUESTS"
@@ -84,6 +82,7 @@ type replay struct {
 	clients     map[string]*client
 	pending     []request
 	first, last int64
+	progress    io.Writer
 }
 
 type client struct {
@@ -106,60 +105,56 @@ func isTerminal(stream any) bool {
 	return ok && term.IsTerminal(int(f.Fd()))
 }
 
-func simulateLog(cmd *cobra.Command, limits []tokenbucket.Limit, file string) (report, error) {
-	in := cmd.InOrStdin()
-	switch {
-	case file == "" && isTerminal(in):
-		return nil, errors.New("simulate needs --at, --traffic, --log, or a log on standard input")
-	case file != "" && file != "-":
-		f, err := os.Open(file) //nolint:gosec // the user's own choice
+func simulateLog(cmd *cobra.Command, limits []tokenbucket.Limit, names []string, flags logFlags) (report, error) {
+	if len(names) == 0 {
+		if names = []string{"-"}; isTerminal(cmd.InOrStdin()) {
+			return nil, errors.New("simulate needs --at, --traffic, --log, or a log on standard input")
+		}
+	}
+	var files []*logFile
+	for _, name := range slices.Compact(slices.Sorted(slices.Values(names))) {
+		f, closeIt, err := openLog(name, cmd.InOrStdin(), flags)
 		if err != nil {
 			return nil, err
 		}
-		defer func() { _ = f.Close() }()
-		in = f
+		defer closeIt()
+		files = append(files, f)
 	}
-	progress := io.Discard
+	r := &replay{clients: map[string]*client{}, first: math.MaxInt64, last: math.MinInt64, progress: io.Discard}
 	if isTerminal(cmd.ErrOrStderr()) {
-		progress = cmd.ErrOrStderr()
-		defer func() { _, _ = fmt.Fprint(progress, "\r\x1b[K") }()
+		r.progress = cmd.ErrOrStderr()
+		defer func() { _, _ = fmt.Fprint(r.progress, "\r\x1b[K") }()
 	}
-	r := &replay{clients: map[string]*client{}, first: math.MaxInt64, last: math.MinInt64}
 	for _, limit := range limits {
-		rule := new(bucket.Compile(limit.Capacity, limit.Rate, limit.Per, true))
-		r.rules, r.report.Limits = append(r.rules, rule), append(r.report.Limits, limitOutcome{Limit: limit})
+		r.rules, r.report.Limits = append(r.rules, compile(limit)), append(r.report.Limits, limitOutcome{Limit: limit})
 	}
-	if err := r.read(cmd.Context(), in, progress); err != nil {
+	if err := merge(cmd.Context(), files, r.add); err != nil {
 		return nil, err
+	}
+	for _, f := range files {
+		if err := f.check(); err != nil {
+			return nil, err
+		}
+		if r.report.Skipped == 0 && f.skipped > 0 {
+			if r.report.FirstSkipped = f.firstSkipped; len(files) > 1 {
+				r.report.FirstSkipped = f.title() + ", " + f.firstSkipped
+			}
+		}
+		r.report.Skipped += f.skipped
 	}
 	return r.finish()
 }
 
-func (r *replay) read(ctx context.Context, in io.Reader, progress io.Writer) error {
-	lines := bufio.NewReaderSize(in, 1<<16)
-	var parser logParser
-	for number := 1; ; number++ {
-		line, long, err := lines.ReadLine()
-		if line = bytes.TrimSpace(bytes.TrimPrefix(line, []byte("\uFEFF"))); len(line) > 0 {
-			if key, at, err := parser.parse(line); err == nil {
-				r.add(key, at)
-			} else if r.report.Skipped++; r.report.Skipped == 1 {
-				r.report.FirstSkipped = fmt.Sprintf("line %d: %v", number, err) // not its text, which may hold secrets
-			}
-		}
-		for long && err == nil && ctx.Err() == nil { // only a line's start matters
-			_, long, err = lines.ReadLine()
-		}
-		if errors.Is(err, io.EOF) {
-			return nil
-		}
-		if err = cmp.Or(err, ctx.Err()); err != nil {
-			return err
-		}
-		if number%100_000 == 0 {
-			_, _ = fmt.Fprintf(progress, "\r%d lines", number)
-		}
+// compile returns a valid limit's rule, on a timeline that starts at the Unix epoch.
+func compile(limit tokenbucket.Limit) *bucket.Rule {
+	if limit == tokenbucket.Unlimited { // which no log can exhaust
+		limit = tokenbucket.PerSecond(bucket.MaxCapacity)
 	}
+	if period, zone := limit.Calendar(); period != 0 {
+		c, _ := calendar.For(calendar.Unit(period), zone.String()) // it has been found once
+		return new(bucket.CompileQuota(int64(limit.Capacity), c, true))
+	}
+	return new(bucket.Compile(limit.Capacity, limit.Rate, limit.Per, true))
 }
 
 func (r *replay) add(key []byte, at int64) {
@@ -171,6 +166,7 @@ func (r *replay) add(key []byte, at int64) {
 	r.first, r.last = min(r.first, at), max(r.last, at)
 	if r.pending = append(r.pending, request{at, c}); len(r.pending) == 2*disorder {
 		r.decide(disorder)
+		_, _ = fmt.Fprintf(r.progress, "\r%d requests", r.report.Requests)
 	}
 }
 
@@ -198,11 +194,8 @@ func (r *replay) decide(n int) {
 func (r *replay) finish() (report, error) {
 	r.decide(len(r.pending))
 	out := &r.report
-	switch {
-	case out.Requests == 0 && out.Skipped == 0:
+	if out.Requests == 0 {
 		return nil, errors.New("the log is empty")
-	case out.Requests == 0:
-		return nil, fmt.Errorf("no line is in common or combined log format, as uncompressed UTF-8; see %s", out.FirstSkipped)
 	}
 	out.Clients, out.Span = len(r.clients), seconds(time.UnixMicro(r.last).Sub(time.UnixMicro(r.first)))
 	out.MostDenied = []clientCounts{}

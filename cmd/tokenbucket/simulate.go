@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"net/netip"
 	"strconv"
 	"strings"
 	"time"
@@ -12,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tokenbucket/tokenbucket"
+	"github.com/tokenbucket/tokenbucket/internal/keys"
 )
 
 const (
@@ -22,28 +24,31 @@ const (
 
 func (a *app) simulate() *cobra.Command {
 	var limitTexts []string
-	var at, traffic, logFile string
+	var at, traffic string
+	var logFiles, trusted []string
+	var log logFlags
 	var length, window time.Duration
 	cmd := &cobra.Command{
-		Use:   "simulate --limit LIMIT [--at TIMES | --traffic RATE | --log FILE]",
+		Use:   "simulate --limit LIMIT [--at TIMES | --traffic RATE | --log FILE...]",
 		Short: "Try limits on made-up or recorded traffic, without Redis",
 		Long: `Try limits on made-up or recorded traffic, without Redis and without waiting.
 
-A log is a web server's access log in common or combined format, keyed by client address as the
-HTTP middleware does. Without --at, --traffic or --log, one is read from standard input.`,
+A log is a web server's access log: in common or combined format, or JSON from Caddy, Traefik or nginx,
+and perhaps gzipped. Several are merged in order of time. It is keyed by client address, as the HTTP
+middleware does. Without --at, --traffic or --log, one is read from standard input.`,
 		Example: `  tokenbucket simulate --limit "1/s burst 2" --at 0,0,0,0.5,1,1
   tokenbucket simulate --limit "20/s burst 100" --traffic 50/s --for 10s
   tokenbucket simulate --limit 60/min --limit 300/min --log access.log
-  zcat access.log.2.gz | tokenbucket simulate --limit 60/min`,
-		Args:              cobra.NoArgs,
-		ValidArgsFunction: cobra.NoFileCompletions,
-		RunE: func(cmd *cobra.Command, _ []string) error {
+  tokenbucket simulate --limit 60/min --forwarded --log /var/log/nginx/access.log*`,
+		RunE: func(cmd *cobra.Command, moreFiles []string) error {
 			limits, err := parseLimits(limitTexts)
 			if err != nil {
 				return err
 			}
 			var r report
 			switch given := cmd.Flags().Changed; {
+			case len(moreFiles) > 0 && !given("log"):
+				err = fmt.Errorf("unexpected %q: put --log before files, and quotes around any value with spaces", moreFiles[0])
 			case given("traffic"):
 				r, err = simulateTraffic(cmd.Context(), limits, traffic, length, window)
 			case given("for"), given("window"):
@@ -51,7 +56,10 @@ HTTP middleware does. Without --at, --traffic or --log, one is read from standar
 			case given("at"):
 				r, err = simulateCalls(limits, at)
 			default:
-				r, err = simulateLog(cmd, limits, logFile)
+				log.forwarded = log.forwarded || given("trusted") || given("forwarded-field")
+				if log.trusted, err = parseRanges(trusted); err == nil {
+					r, err = simulateLog(cmd, limits, append(logFiles, moreFiles...), log)
+				}
 			}
 			if err != nil {
 				return err
@@ -65,9 +73,30 @@ HTTP middleware does. Without --at, --traffic or --log, one is read from standar
 	flags.StringVar(&traffic, "traffic", "", "make evenly spaced calls at this `rate`, such as 50/s")
 	flags.DurationVar(&length, "for", 10*time.Second, "how long the traffic lasts")
 	flags.DurationVar(&window, "window", 0, "the time that each bar covers (default: enough for about 20 bars)")
-	flags.StringVar(&logFile, "log", "", "replay this access log `file`, or - for standard input")
-	cmd.MarkFlagsMutuallyExclusive("at", "traffic", "log")
+	flags.StringArrayVar(&logFiles, "log", nil, "replay this access log `file` and any that follow, or - for standard input")
+	flags.BoolVar(&log.forwarded, "forwarded", false, "key by the last address in X-Forwarded-For, for a server behind a proxy")
+	flags.StringSliceVar(&trusted, "trusted", nil, "`ranges` of further proxies to pass over in X-Forwarded-For, such as 10.0.0.0/8")
+	flags.StringVar(&log.clientField, "client-field", "", "the `name` of the client's field in JSON, such as request.user")
+	flags.StringVar(&log.timeField, "time-field", "", "the `name` of the time's field in JSON")
+	flags.StringVar(&log.forwardedField, "forwarded-field", "", "the `name` of X-Forwarded-For's field in JSON")
+	for _, name := range []string{"log", "forwarded", "trusted", "client-field", "time-field", "forwarded-field"} {
+		cmd.MarkFlagsMutuallyExclusive("at", "traffic", name)
+	}
 	return cmd
+}
+
+func parseRanges(texts []string) (ranges []netip.Prefix, err error) {
+	for _, text := range texts {
+		p, err := netip.ParsePrefix(strings.TrimSpace(text))
+		if addr, ok := keys.ParseAddr(strings.TrimSpace(text)); ok {
+			p, err = addr.Prefix(addr.BitLen())
+		}
+		if err != nil {
+			return nil, fmt.Errorf("--trusted: %q is not an address or a range such as 10.0.0.0/8", text)
+		}
+		ranges = append(ranges, p)
+	}
+	return ranges, nil
 }
 
 func parseLimits(texts []string) ([]tokenbucket.Limit, error) {
@@ -76,7 +105,8 @@ func parseLimits(texts []string) ([]tokenbucket.Limit, error) {
 	}
 	limits := make([]tokenbucket.Limit, len(texts))
 	for i, text := range texts {
-		if err := limits[i].UnmarshalText([]byte(text)); err != nil {
+		var err error
+		if limits[i], err = tokenbucket.ParseLimit(text); err != nil {
 			return nil, err
 		}
 	}
@@ -214,7 +244,7 @@ func simulateTraffic(ctx context.Context, limits []tokenbucket.Limit, text strin
 		each = roundWindow(length)
 	}
 	switch {
-	case traffic.Capacity != max(traffic.Rate, 1):
+	case traffic.Capacity != max(traffic.Rate, 1) || traffic == tokenbucket.Unlimited:
 		return nil, errors.New("--traffic is a steady rate, so it takes no burst")
 	case length <= 0 || each < 0:
 		return nil, errors.New("--for and --window must be positive")

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"math"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -21,6 +22,8 @@ func (r takeReport) print(p *printer) {
 	switch {
 	case r.Waited > 0:
 		p.line("admitted after %v", r.Waited)
+	case r.Remaining == math.MaxInt64:
+		p.line("admitted, without limit")
 	case r.Allowed:
 		p.line("admitted, %d left", r.Remaining)
 	case r.RetryAfter == nil:

@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"net/netip"
+	"slices"
 	"strings"
 )
 
@@ -18,6 +19,34 @@ func ParseAddr(s string) (netip.Addr, bool) {
 	}
 	addr, err := netip.ParseAddr(strings.Trim(s, "[]"))
 	return addr.Unmap().WithZone(""), err == nil
+}
+
+// Forwarded returns the nearest address that is not a trusted proxy's, in the lines of an X-Forwarded-For
+// header that came from one. If it meets a hop that is no address first, it reports false with the last proxy.
+func Forwarded(proxy netip.Addr, header []string, trusted []netip.Prefix) (netip.Addr, bool) {
+	addr := proxy
+	for _, line := range slices.Backward(header) {
+		for line != "" {
+			comma := strings.LastIndexByte(line, ',')
+			hop := strings.TrimSpace(line[comma+1:])
+			if line = line[:max(comma, 0)]; hop == "" {
+				continue
+			}
+			from, ok := ParseAddr(hop)
+			if !ok {
+				return addr, false
+			}
+			if addr = from; !Within(addr, trusted) {
+				return addr, true
+			}
+		}
+	}
+	return addr, addr.IsValid()
+}
+
+// Within reports whether an address is in any of the ranges.
+func Within(addr netip.Addr, ranges []netip.Prefix) bool {
+	return slices.ContainsFunc(ranges, func(p netip.Prefix) bool { return p.Contains(addr) })
 }
 
 // AppendAddr appends a client's address. An IPv6 client has a whole /64 to choose from, so that is its key.
