@@ -149,3 +149,12 @@ func TestVersion2LastsOnlyWhileItIsNeeded(t *testing.T) {
 		version("once that is forgiven", 1)
 	})
 }
+
+func TestStoredQuota(t *testing.T) {
+	on(t, everyRedis, func(e *env) {
+		must(e.plain().AllowAt(ctx, "k", tb.Quota(300, tb.CalendarMonth, berlin), 2, 40*day))
+		field, value := e.stored()
+		equal(e, "field", field, unhex("02 43 ac02 04")+"Europe/Berlin")
+		equal(e, "value, less its expiry", value[:20]+value[25:], unhex("2a0100000000 00647101000000 0000a7a9240300")) // 298 tokens in month 23,641
+	})
+}

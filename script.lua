@@ -190,12 +190,12 @@ local function open(b, callersRule, now)
     setBalance(b, callersRule, callersRule.cap, callersRule.capPart)
   elseif now > stamp then
     local earned, part = mulDiv(now - stamp, rule.gain, b.part, rule.unit)
-    if b[rule] then earned = math.max(b[rule].number - b.period, 0) * rule.cap end
+    if periodOf and b[rule] then earned = math.max(b[rule].number - b.period, 0) * rule.cap end
     if b.pause > 0 then b.pause = math.max(b.pause - (now - stamp), 0) end
     b.stamp = now
     setBalance(b, rule, b.whole + earned, part)
   end
-  if b[b.rule] then b.period = b[b.rule].number end
+  if periodOf and b[b.rule] then b.period = b[b.rule].number end
 end
 
 ----------------------------------------------------------------------------------------------------
@@ -285,7 +285,7 @@ local function target(k, field, cap, capPart, gain, unit, now, maxWait)
   local stored = b and b.rule
   if stored ~= rule and stored and rule and stored.own ~= rule.own then b = false end
   if now < 0 then now = sharedNow end
-  if b and rule and maxWait and (rule.gain == 0 or stored and stored.gain == 0) then
+  if b and (periodOf or b.period) and rule and maxWait then
     for _, r in ipairs({ rule, stored }) do
       if b and r.gain == 0 then
         local period = periodOf and periodOf(r.field, stored and math.max(now, b.stamp) or now, maxWait)
@@ -349,7 +349,7 @@ if hasTakes == 1 or unusual then
 
     local rule, whole, part, wait = b.rule, b.whole, b.part, b.pause
     if wait > 0 then whole, part = usable(b, wait) end
-    local lacking, period = ask.ahead + cost - whole, b[rule]
+    local lacking, period = ask.ahead + cost - whole, periodOf and b[rule]
     if lacking > 0 and period then
       local periods = mulDiv(lacking, 1, rule.cap - 1, rule.cap)
       if periods > period.count then return false end
@@ -363,7 +363,7 @@ if hasTakes == 1 or unusual then
 
   -- Charges for the call that was quoted, and for as many of its repeats as there are tokens for.
   local function grant(b, ask)
-    local idle = b[b.rule] and ask.wait or b.pause -- a quota's unused tokens do not carry over
+    local idle = periodOf and b[b.rule] and ask.wait or b.pause -- a quota's unused tokens do not carry over
     if idle > 0 then b.whole, b.part = usable(b, idle) end
     local calls = ask.times > 1 and math.min(ask.times, math.floor(b.whole / ask.cost)) or 1
     b.whole, b.due = b.whole - ask.ahead - ask.cost * calls, b.stamp + ask.wait
