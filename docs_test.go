@@ -36,6 +36,9 @@ func TestCodeInTheDocsIsCompiled(t *testing.T) {
 		compiled += squeeze(must(os.ReadFile(file)))
 	}
 	for _, page := range must(filepath.Glob("docs/*.md")) {
+		if page == "docs/routers.md" { // which its own module checks
+			continue
+		}
 		for _, block := range goBlock.FindAllSubmatch(must(os.ReadFile(page)), -1) {
 			if !strings.Contains(compiled, squeeze(block[1])) {
 				t.Errorf("%s has code that is in no example:\n%s", page, block[1])
@@ -45,6 +48,7 @@ func TestCodeInTheDocsIsCompiled(t *testing.T) {
 }
 
 func TestCoreCompilesNoAdaptersDependencies(t *testing.T) {
-	heavy := regexp.MustCompile(`(?m)^.*(grpc|protobuf|prometheus|miniredis|cobra).*$`)
+	heavy := regexp.MustCompile(`(?m)^.*(grpc|protobuf|prometheus|opentelemetry|miniredis|cobra|gjson).*$`)
 	equal(t, "dependency", heavy.FindString(goCommand(t, "list", "-deps", ".", "./httplimit")), "")
+	equal(t, "the root package needs YAML", strings.Contains(goCommand(t, "list", "-deps", "."), "yaml"), false)
 }

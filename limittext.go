@@ -94,7 +94,7 @@ func parseLimit(s string) (l Limit, err error) {
 		return l, err
 	}
 	if capitalM.MatchString(part("period")) {
-		return l, errors.New("M could be a minute or a month: write min or month")
+		return l, errors.New("the period M could be a minute or a month: write min or month")
 	}
 	if l, err = overPeriod(count, strings.ToLower(part("period")+part("short")), part("zone")+part("utc")); err == nil && part("burst") != "" {
 		l.Capacity, err = parseNumber("capacity", part("capacity"))

@@ -2,10 +2,10 @@ package tokenbucket
 
 import (
 	"sync/atomic"
-	"unsafe"
 
 	"github.com/tokenbucket/tokenbucket/internal/bucket"
 	"github.com/tokenbucket/tokenbucket/internal/remote"
+	"github.com/tokenbucket/tokenbucket/internal/stripe"
 )
 
 // Stats is what a Limiter has done since it was made, and its present state.
@@ -71,19 +71,15 @@ func histogram(from *remote.Histogram, bounds []int64, unit float64) Histogram {
 }
 
 // counts is striped, so that cores seldom write to the same cache line.
-type counts [64]stripe
+type counts [64]tallies
 
-type stripe struct {
+type tallies struct {
 	allowed, denied  [len(sourceNames)]atomic.Uint64
 	errors, shielded atomic.Uint64
 	_                [32]byte
 }
 
-// mine returns the calling goroutine's stripe. The address of its stack tells it from others.
-func (c *counts) mine() *stripe {
-	var here byte
-	return &c[uint64(uintptr(unsafe.Pointer(&here))>>11)*0x9e3779b97f4a7c15>>58] //nolint:gosec // the address is only hashed
-}
+func (c *counts) mine() *tallies { return &c[stripe.Mine()] }
 
 func (c *counts) add(d bucket.Decision, err error) {
 	switch s := c.mine(); {

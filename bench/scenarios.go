@@ -100,6 +100,9 @@ func scenarios() (list []scenario) {
 		scenario{name: "Local, a million keys", shape: oneInstance, keys: 1_000_000, warm: true, target: 1.5, contestants: versus(local, inProcess)},
 		scenario{name: "Fallback against local", shape: oneInstance, keys: keys, warm: true, target: 0.5, contestants: []contestant{inFallback, local}},
 		scenario{name: "HTTP middleware, local", shape: oneInstance, keys: keys, warm: true, target: 2, contestants: []contestant{middleware, httpRate}},
+		scenario{name: "HTTP middleware, 10 rules", shape: oneInstance, keys: keys, warm: true, contestants: []contestant{underRules(10, 10), httpRate}},
+		scenario{name: "HTTP middleware, 1,000 rules against 10", shape: oneInstance, keys: keys, warm: true, target: 0.5, contestants: []contestant{underRules(1000, 10), underRules(10, 10)}},
+		scenario{name: "HTTP middleware, 10,000 overrides against 10", shape: oneInstance, keys: keys, warm: true, target: 0.5, contestants: []contestant{underRules(10, 10_000), underRules(10, 10)}},
 		scenario{name: "Peers without pipelining, 32 x 16", shape: typical, keys: keys, contestants: []contestant{shared, redisRate, ululeLimiter, throttledRedis}},
 	)
 }

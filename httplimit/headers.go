@@ -4,11 +4,18 @@ import (
 	"fmt"
 	"math"
 	"net/http"
+	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/tokenbucket/tokenbucket"
+	"github.com/tokenbucket/tokenbucket/internal/keys"
+	"github.com/tokenbucket/tokenbucket/rules"
 )
+
+// headerNames are in net/http's own spelling.
+var headerNames = [3]string{"X-Ratelimit-Limit", "X-Ratelimit-Remaining", "X-Ratelimit-Reset"}
 
 // seconds rounds up, so that a client which waits that long is not early.
 func seconds(d time.Duration) int64 {
@@ -18,25 +25,57 @@ func seconds(d time.Duration) int64 {
 	return int64(d / time.Second)
 }
 
-func setHeaders(h http.Header, limit tokenbucket.Limit, r tokenbucket.Result) {
-	// The three values share one string and one slice, and the names are in net/http's own spelling.
+// setHeaders describes a charge. The header's values are slices of values, and share one string.
+func setHeaders(h http.Header, values *[3]string, c *rules.Charge) {
 	var buf [64]byte
-	b := strconv.AppendInt(buf[:0], int64(limit.Capacity), 10)
+	b := strconv.AppendInt(buf[:0], int64(c.Limit.Capacity), 10)
 	i := len(b)
-	b = strconv.AppendInt(b, r.Remaining, 10)
+	b = strconv.AppendInt(b, c.Result.Remaining, 10)
 	j := len(b)
-	text := string(strconv.AppendInt(b, seconds(r.ResetAfter), 10))
-	values := []string{text[:i], text[i:j], text[j:]}
-	h["X-Ratelimit-Limit"], h["X-Ratelimit-Remaining"], h["X-Ratelimit-Reset"] = values[0:1:1], values[1:2:2], values[2:]
-	if !r.Allowed && r.RetryAfter != tokenbucket.Never {
+	text := string(strconv.AppendInt(b, seconds(c.Result.ResetAfter), 10))
+	*values = [3]string{text[:i], text[i:j], text[j:]}
+	putHeaders(h, values)
+	if r := &c.Result; !r.Allowed && r.RetryAfter != tokenbucket.Never {
 		h.Set("Retry-After", strconv.FormatInt(seconds(r.RetryAfter), 10))
 	}
 }
 
-func (m *middleware) setDraft10Headers(h http.Header, reqs []tokenbucket.Request, results tokenbucket.Results) {
-	for i, r := range results {
-		limit := reqs[i].Limit
-		if limit == tokenbucket.Unlimited {
+func putHeaders(h http.Header, values *[3]string) {
+	for i, name := range headerNames {
+		h[name] = values[i : i+1 : i+1]
+	}
+}
+
+// keepTightest leaves one set of headers: the latest if it explains a 429, or else the one with the fewest tokens.
+func keepTightest(h http.Header, own *[3]string, status int) {
+	remaining := h[headerNames[1]]
+	if own[1] == "" || len(remaining) == 1 && &remaining[0] == &own[1] {
+		return
+	}
+	latest := func(name string) (value string) {
+		if values := h[name]; len(values) > 0 {
+			value = values[len(values)-1]
+		}
+		return value
+	}
+	theirs, err := strconv.ParseFloat(latest(headerNames[1]), 64)
+	if ours, _ := strconv.ParseFloat(own[1], 64); err != nil || theirs >= ours && status != http.StatusTooManyRequests {
+		putHeaders(h, own)
+		return
+	}
+	for i, name := range headerNames {
+		if values := h[name]; len(values) == 0 || len(values) == 1 && &values[0] == &own[i] {
+			delete(h, name) // it would describe another limit than the rest
+		} else {
+			h[name] = values[len(values)-1:]
+		}
+	}
+}
+
+func addDraft10Headers(h http.Header, d *rules.Decision) {
+	for _, c := range d.Charges {
+		limit, r := c.Limit, c.Result
+		if c.Observe || limit == tokenbucket.Unlimited {
 			continue
 		}
 		toEarn := func(tokens float64) int64 {
@@ -50,8 +89,20 @@ func (m *middleware) setDraft10Headers(h http.Header, reqs []tokenbucket.Request
 		if !r.Allowed {
 			t = min(t, seconds(r.RetryAfter))
 		}
-		name := m.rules[i].label(limit)
-		h.Add("RateLimit-Policy", fmt.Sprintf("%q;q=%d;w=%d", name, int64(limit.Capacity), max(toEarn(limit.Capacity), 1)))
-		h.Add("RateLimit", fmt.Sprintf("%q;r=%d;t=%d", name, r.Remaining, t))
+		name := policyName(c.Key)
+		policy := fmt.Sprintf("%q;q=%d;w=%d", name, int64(limit.Capacity), max(toEarn(limit.Capacity), 1))
+		if !slices.Contains(h.Values("RateLimit-Policy"), policy) { // as an outer middleware's may be
+			h.Add("RateLimit-Policy", policy)
+			h.Add("RateLimit", fmt.Sprintf("%q;r=%d;t=%d", name, r.Remaining, t))
+		}
 	}
+}
+
+// policyName returns the part of a key that names its limit: "100/min", "login" or, for a rule, "api/month".
+func policyName(key string) string {
+	parts := strings.Split(key, keys.Separator)
+	if parts[0] == "rule" && len(parts) > 2 {
+		return parts[1] + "/" + parts[2]
+	}
+	return parts[min(1, len(parts)-1)]
 }

@@ -2,190 +2,188 @@
 package httplimit
 
 import (
+	"cmp"
 	"context"
-	"errors"
-	"log/slog"
 	"net/http"
-	"net/netip"
-	"strconv"
+	"strings"
+	"sync"
 
 	"github.com/tokenbucket/tokenbucket"
+	"github.com/tokenbucket/tokenbucket/internal/adapter"
 	"github.com/tokenbucket/tokenbucket/internal/keys"
+	"github.com/tokenbucket/tokenbucket/internal/tally"
+	"github.com/tokenbucket/tokenbucket/rules"
 )
 
 type middleware struct {
-	limiter     *tokenbucket.Limiter
-	rules       []*rule
-	trusted     []netip.Prefix
-	skip        func(*http.Request) bool
+	adapter.Core[*request]
+	route       func(*http.Request) string
 	denied      http.Handler
-	observeOnly bool
-	storeResult bool
+	failed      func(http.ResponseWriter, *http.Request, error)
 	draft10     bool
-	err         error // in the options
-}
-
-// A rule is one limit and how it applies to a request.
-type rule struct {
-	limit   tokenbucket.Limit
-	text    string // of limit
-	name    string
-	place   string // tells it from the middleware's other unnamed rules
-	parts   []part
-	limitBy func(*http.Request) tokenbucket.Limit
-	costBy  func(*http.Request) int64
+	storeResult bool
+	tally       *tally.Tally
 }
 
 // Middleware charges each request to a bucket, by default its client IP's, and answers 429 when
 // that is empty. Responses carry X-RateLimit-Limit, -Remaining and -Reset, and a 429 Retry-After.
 //
-// When the limiter is unavailable or closed the answer is 503. Any other error, such as an
-// invalid limit, is logged to [slog.Default] and answered with 500.
+// When the limiter is unavailable or closed the answer is 503. Any other error is logged to
+// [log/slog.Default] and answered with 500. It panics if every request would fail, as under an invalid limit.
 func Middleware(l *tokenbucket.Limiter, limit tokenbucket.Limit, opts ...Option) func(http.Handler) http.Handler {
-	m := &middleware{limiter: l}
-	m.add(limit, opts)
+	m := &middleware{}
+	m.Scheme, m.Limiter = "http", l
+	Also(limit, opts...)(m)
+	return m.finish()
+}
+
+// Rules is [Middleware] for a rule set. The options that choose a key, a limit, a cost or a name are not for it.
+func Rules(l *tokenbucket.Limiter, set *rules.Set, opts ...Option) func(http.Handler) http.Handler {
+	m := &middleware{}
+	m.Scheme, m.Limiter, m.Set = "http", l, set
+	m.apply(opts)
+	return m.finish()
+}
+
+func (m *middleware) apply(opts []Option) {
+	for _, opt := range opts {
+		m.Need(opt != nil, "a list of options")
+		opt(m)
+	}
+}
+
+func (m *middleware) finish() func(http.Handler) http.Handler {
+	if m.Finish(""); m.denied == nil {
+		m.denied = http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { refuse(w, http.StatusTooManyRequests) })
+	}
+	m.tally = tally.Of(m.Limiter)
+	m.tally.Mounts.Add(1)
 	return func(next http.Handler) http.Handler {
+		m.tally.Mounts.Add(1)
 		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { m.serve(w, r, next) })
 	}
 }
 
-func (m *middleware) add(limit tokenbucket.Limit, opts []Option) {
-	ru := &rule{limit: limit, text: limit.String()}
-	if n := len(m.rules); n > 0 {
-		ru.place = " #" + strconv.Itoa(n+1)
-	}
-	m.rules = append(m.rules, ru)
-	for _, opt := range opts {
-		opt(m, ru)
-	}
-	if len(ru.parts) == 0 {
-		KeyByIP()(m, ru)
-	}
-}
+// requests holds those whose decision no handler has been given.
+var requests = sync.Pool{New: func() any { return new(request) }}
 
 func (m *middleware) serve(w http.ResponseWriter, r *http.Request, next http.Handler) {
-	if m.skip != nil && m.skip(r) {
+	req := requests.Get().(*request)
+	req.Request, req.middleware, req.next = r, m, next
+	if m.Skips(req) {
+		req.release()
 		next.ServeHTTP(w, r)
 		return
 	}
-	var few [4]tokenbucket.Request
-	reqs := few[:0]
-	for _, ru := range m.rules {
-		reqs = append(reqs, m.request(ru, r, next))
-	}
-	var one [1]tokenbucket.Result
-	results, err := tokenbucket.Results(one[:]), m.err
-	switch {
-	case err != nil:
-	case len(reqs) == 1:
-		results[0], err = m.limiter.AllowN(r.Context(), reqs[0].Key, reqs[0].Limit, reqs[0].N)
-	default:
-		results, err = m.limiter.AllowAll(r.Context(), reqs...)
-	}
-	if err != nil {
-		m.fail(w, r, next, err)
+	preflight := r.Method == http.MethodOptions && r.Header.Get("Origin") != "" && r.Header.Get("Access-Control-Request-Method") != ""
+	peer, _ := keys.ParseAddr(r.RemoteAddr)
+	d := &req.decision
+	if err := m.Decide(r.Context(), &rules.Request{IP: m.Client(peer, req), Attributes: req, Preflight: preflight}, d); err != nil {
+		m.fail(w, r, err)
 		return
 	}
-
-	i := tightest(results)
-	if m.storeResult {
-		r = r.WithContext(context.WithValue(r.Context(), resultKey{}, results[i]))
+	out := newResponse(w, d)
+	if m.draft10 {
+		addDraft10Headers(w.Header(), d)
 	}
-	if !m.observeOnly && reqs[i].Limit != tokenbucket.Unlimited {
-		setHeaders(w.Header(), reqs[i].Limit, results[i])
-		if m.draft10 {
-			m.setDraft10Headers(w.Header(), reqs, results)
-		}
+	if !d.Allowed {
+		next, out.status = m.denied, http.StatusTooManyRequests
 	}
-	switch {
-	case results[i].Allowed || m.observeOnly:
-		next.ServeHTTP(w, r)
-	case m.denied != nil:
-		m.denied.ServeHTTP(w, r)
-	default:
-		refuse(w, http.StatusTooManyRequests)
+	// Copying the request is dear. A middleware that is alone on its limiter has no inner one to tell.
+	if m.storeResult || m.tally.Mounts.Load() > 2 {
+		serveWith(d, next, out, r)
+	} else {
+		req.release()
+		next.ServeHTTP(out, r)
 	}
+	out.finish()
 }
 
-func (m *middleware) fail(w http.ResponseWriter, r *http.Request, next http.Handler, err error) {
-	status := http.StatusServiceUnavailable
-	if r.Context().Err() == nil && !errors.Is(err, tokenbucket.ErrUnavailable) && !errors.Is(err, tokenbucket.ErrClosed) {
-		status = http.StatusInternalServerError
-		slog.ErrorContext(r.Context(), "httplimit: cannot limit a request", "error", err)
+// serveWith gives a handler the decision in its context.
+func serveWith(d *rules.Decision, h http.Handler, w http.ResponseWriter, r *http.Request) {
+	inner := r.WithContext(rules.NewContext(r.Context(), d))
+	defer func() { // outer middlewares log the one, and the server removes the other's files
+		if inner.Pattern != r.Pattern || inner.MultipartForm != r.MultipartForm {
+			r.Pattern, r.MultipartForm = inner.Pattern, inner.MultipartForm
+		}
+	}()
+	h.ServeHTTP(w, inner)
+}
+
+func (m *middleware) fail(w http.ResponseWriter, r *http.Request, err error) {
+	status := http.StatusInternalServerError
+	if m.Unavailable(r.Context(), err) {
+		status = http.StatusServiceUnavailable
 	}
-	if m.observeOnly {
-		next.ServeHTTP(w, r)
-	} else {
+	if m.failed == nil {
 		refuse(w, status)
+		return
 	}
+	out := &response{ResponseWriter: w, status: status}
+	m.failed(out, r, err)
+	out.finish()
 }
 
 func refuse(w http.ResponseWriter, status int) { http.Error(w, http.StatusText(status), status) }
 
-// label names a rule's buckets under a limit.
-func (ru *rule) label(limit tokenbucket.Limit) string {
-	switch {
-	case ru.name != "":
-		return ru.name
-	case limit == ru.limit:
-		return ru.text + ru.place
-	}
-	return limit.String() + ru.place
+// A request is an HTTP request as rules see it.
+type request struct {
+	*http.Request
+	middleware *middleware
+	next       http.Handler
+	decision   rules.Decision
 }
 
-func (m *middleware) request(ru *rule, r *http.Request, next http.Handler) tokenbucket.Request {
-	req := tokenbucket.Request{Limit: ru.limit, N: 1}
-	if ru.limitBy != nil {
-		if limit := ru.limitBy(r); limit != (tokenbucket.Limit{}) {
-			req.Limit = limit
-		}
-	}
-	if ru.costBy != nil {
-		req.N = ru.costBy(r)
-	}
-	key := append(append(make([]byte, 0, 96), "http"+keys.Separator...), ru.label(req.Limit)...)
-	for _, p := range ru.parts {
-		key = append(key, keys.Separator...)
-		switch text := p.text(r, next); {
-		case text == "":
-			key = keys.AppendAddr(key, m.client(r))
-		case p.secret:
-			key = keys.AppendSecret(key, text)
-		default:
-			key = keys.AppendText(key, text)
-		}
-	}
-	req.Key = string(key)
-	return req
+func (r *request) release() {
+	r.Request = nil
+	requests.Put(r)
 }
 
-// client returns the nearest address that is not a trusted proxy's. Where the chain ends or is
-// unreadable before that, it is the last proxy.
-func (m *middleware) client(r *http.Request) netip.Addr {
-	addr, _ := keys.ParseAddr(r.RemoteAddr)
-	if keys.Within(addr, m.trusted) {
-		addr, _ = keys.Forwarded(addr, r.Header["X-Forwarded-For"], m.trusted)
+func (r *request) Header(name string) []string { return r.Request.Header[name] }
+
+func (r *request) Attribute(name string) string {
+	if f := r.middleware.Defined(name); f != nil {
+		return f(r)
 	}
-	return addr
+	switch name {
+	case "method":
+		return r.Method
+	case "host", "header.Host": // net/http moves this one out of the headers
+		return r.Host
+	case "path":
+		return r.URL.EscapedPath()
+	case "route":
+		route, _ := r.route()
+		return route
+	}
+	if header, ok := strings.CutPrefix(name, "header."); ok {
+		return r.Request.Header.Get(header)
+	}
+	return r.middleware.Unknown(name)
 }
 
-// tightest returns the result that matters most to the client: the longest wait, or else the fewest tokens.
-func tightest(results tokenbucket.Results) int {
-	best := 0
-	for i, r := range results {
-		if b := results[best]; r.RetryAfter > b.RetryAfter || r.RetryAfter == b.RetryAfter && r.Remaining < b.Remaining {
-			best = i
-		}
+// route returns the request's route, and whether a router has had its say.
+func (r *request) route() (route string, routed bool) {
+	if r.middleware.route != nil {
+		route = r.middleware.route(r.Request)
+		return route, route != ""
 	}
-	return best
+	if mux, ok := r.next.(*http.ServeMux); ok {
+		_, route = mux.Handler(r.Request)
+		return route, true
+	}
+	return r.Pattern, r.Pattern != ""
 }
 
-type resultKey struct{}
-
-// ResultFrom returns the middleware's decision on the request that ctx belongs to. Of several
-// limits it is the one that the headers describe. It reports false for a request that was
-// skipped, and unless [StoreResult], [ObserveOnly] or [OnDenied] is among the options.
+// ResultFrom returns the middleware's decision on the request that ctx belongs to. Of several limits
+// it is the one that the headers describe, or else an observed one. It reports false if no limit applied.
+// It needs [StoreResult], [ObserveOnly] or [OnDenied] among the options, and so does
+// [rules.FromContext], which returns the whole decision with the rule that denied.
 func ResultFrom(ctx context.Context) (tokenbucket.Result, bool) {
-	r, ok := ctx.Value(resultKey{}).(tokenbucket.Result)
-	return r, ok
+	if d := rules.FromContext(ctx); d != nil {
+		if c := cmp.Or(d.Tightest(), d.TightestObserved()); c != nil {
+			return c.Result, true
+		}
+	}
+	return tokenbucket.Result{}, false
 }

@@ -3,7 +3,6 @@ package httplimit_test
 import (
 	"context"
 	"fmt"
-	"log/slog"
 	"net/http"
 	"net/http/httptest"
 	"net/netip"
@@ -34,6 +33,8 @@ func (c call) to(h http.Handler) *httptest.ResponseRecorder {
 	for _, line := range c[1:] {
 		if path, ok := strings.CutPrefix(line, "GET "); ok {
 			r.URL.Path = path
+		} else if line == http.MethodOptions {
+			r.Method = line
 		} else if name, value, ok := strings.Cut(line, ": "); ok {
 			r.Header.Add(name, value)
 		}
@@ -88,8 +89,8 @@ func TestKeys(t *testing.T) {
 		groups [][]call
 	}{
 		"address": {nil, [][]call{
-			{{"192.0.2.1"}, {"192.0.2.1:5000"}, {"::ffff:192.0.2.1"}, {"[::ffff:192.0.2.1]:80"}, {"192.0.2.1:1", xff + "192.0.2.2"}},
-			{{"192.0.2.2:5000"}},
+			{{"192.0.2.1"}, {"192.0.2.1:5000"}, {"::ffff:192.0.2.1"}, {"64:ff9b::c000:201"}, {"[::ffff:192.0.2.1]:80"}, {"192.0.2.1:1", xff + "192.0.2.2"}},
+			{{"192.0.2.2:5000"}, {"[64:ff9b::c000:202]:1"}, {"@", xff + "192.0.2.2"}},
 			{{"2001:db8::1"}, {"[2001:db8::ffff:0:0:2]:443"}, {"[2001:DB8::3%eth0]:1"}, {"[2001:db8::4]"}},
 			{{"2001:db8:0:1::1"}},
 			{{"@"}, {""}},
@@ -98,9 +99,19 @@ func TestKeys(t *testing.T) {
 			{
 				{"203.0.113.7:1"}, {"10.0.0.1:1", xff + "198.51.100.9, 203.0.113.7:4000"}, {"172.16.0.1:1", xff + "203.0.113.7,10.1.1.1, "},
 				{"[::ffff:10.0.0.1]:1", xff + "nonsense", xff + "203.0.113.7", xff + "10.2.2.2"},
+				{"10.0.0.1:1", "X-Real-IP: 203.0.113.7"}, {"10.0.0.1:1", "X-Real-IP: 192.0.2.9", xff + "203.0.113.7"},
 			},
 			{{"198.51.100.9:1"}, {"198.51.100.9:1", xff + "203.0.113.7"}, {"198.51.100.9:1", xff + "10.0.0.1"}},
 			{{"10.0.0.1:1"}, {"10.0.0.1:1", xff + "203.0.113.7, unknown"}, {"10.0.0.2:1", xff + "10.0.0.1"}},
+		}},
+		"a CDN's header": {[]httplimit.Option{proxies, httplimit.ClientHeader("cf-connecting-ip")}, [][]call{
+			{{"203.0.113.7:1"}, {"10.0.0.1:1", "CF-Connecting-IP: 203.0.113.7", xff + "198.51.100.9"}},
+			{{"198.51.100.9:1"}, {"198.51.100.9:1", "CF-Connecting-IP: 192.0.2.1"}},
+			{{"10.0.0.1:1"}, {"10.0.0.1:1", xff + "192.0.2.1"}},
+		}},
+		"a credential": {[]httplimit.Option{httplimit.KeyByHeader("authorization")}, [][]call{
+			{{"192.0.2.1", "Authorization: Bearer abc"}, {"192.0.2.2", "Authorization: bearer abc"}, {"192.0.2.3", "Authorization: Bearer  abc"}},
+			{{"192.0.2.1", "Authorization: Bearer Abc"}},
 		}},
 		"header": {[]httplimit.Option{httplimit.KeyByHeader("x-api-key")}, [][]call{
 			{{"192.0.2.1", "X-API-Key: a"}, {"192.0.2.2", "X-API-Key: a"}},
@@ -181,9 +192,11 @@ func TestSeveralLimits(t *testing.T) {
 func TestDenialOptions(t *testing.T) {
 	teapot := http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusTeapot) })
 	for want, opt := range map[string]httplimit.Option{
-		"418 3600 ":          httplimit.OnDenied(teapot),
-		"200  true false 0":  httplimit.ObserveOnly(),
-		"200  false false 0": httplimit.Skip(func(r *http.Request) bool { return r.URL.Path == "/health" }),
+		"418 3600 ":             httplimit.OnDenied(teapot),
+		"429 3600 true false 0": httplimit.OnDenied(echo),
+		"429 3600 ":             httplimit.OnDenied(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {})),
+		"200  true false 0":     httplimit.ObserveOnly(),
+		"200  false false 0":    httplimit.Skip(func(r *http.Request) bool { return r.URL.Path == "/health" }),
 	} {
 		h := httplimit.Middleware(limitertest.New(t).Limiter, once, opt, httplimit.StoreResult())(echo)
 		call{"192.0.2.1"}.to(h)
@@ -193,17 +206,17 @@ func TestDenialOptions(t *testing.T) {
 }
 
 func TestErrors(t *testing.T) {
-	var log strings.Builder
-	defer slog.SetDefault(slog.Default())
-	slog.SetDefault(slog.New(slog.NewTextHandler(&log, nil)))
-	env := limitertest.New(t, tokenbucket.WithFallback(tokenbucket.FailClosed))
-	code := func(limit tokenbucket.Limit, opts ...httplimit.Option) int {
-		return call{"192.0.2.1"}.to(httplimit.Middleware(env.Limiter, limit, opts...)(echo)).Code
+	log, env := captureLog(t), limitertest.New(t, tokenbucket.WithFallback(tokenbucket.FailClosed))
+	answer := func(opts ...httplimit.Option) string {
+		w := call{"192.0.2.1", "Cost: -1"}.to(httplimit.Middleware(env.Limiter, once, opts...)(echo))
+		return fmt.Sprintf("%d %.11s", w.Code, w.Body)
 	}
-	expect(t, "an invalid limit", code(tokenbucket.Limit{}), 500)
-	expect(t, "an invalid name", code(once, httplimit.Named("a\r\nb")), 500)
-	expect(t, "both are logged", strings.Contains(log.String(), "capacity") && strings.Contains(log.String(), "a name must"), true)
+	hook := httplimit.OnError(func(w http.ResponseWriter, _ *http.Request, err error) { _, _ = fmt.Fprint(w, err) })
+	expect(t, "an invalid cost", answer(httplimit.CostBy(cost)), "500 Internal Se")
+	expect(t, "it is logged", strings.Contains(log.String(), "must not be negative"), true)
+	expect(t, "with a hook", answer(httplimit.CostBy(cost), hook), "500 tokenbucket")
 	env.StopRedis()
-	expect(t, "Redis is away", code(once), 503)
-	expect(t, "but only observed", code(once, httplimit.ObserveOnly()), 200)
+	expect(t, "Redis is away", answer(), "503 Service Una")
+	expect(t, "with a hook", answer(hook), "503 tokenbucket")
+	expect(t, "but only observed", answer(httplimit.ObserveOnly()), "200 false false")
 }

@@ -6,8 +6,6 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/netip"
-	"os"
-	"os/exec"
 	"path/filepath"
 	"testing"
 
@@ -50,38 +48,40 @@ func TestInstancesShareALimit(t *testing.T) {
 	}
 }
 
-const nginxConfig = `daemon off; master_process off; pid nginx.pid; events {}
-http {
-	access_log off;
-	client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
-	upstream api { server %s; server %s; }
-	server {
-		listen %s;
-		location / { proxy_pass http://api; proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for; }
+// behindNginx starts nginx with a location for each way of passing requests on, and returns its address.
+func behindNginx(t *testing.T, locations map[string]string) string {
+	var config string
+	for path, directives := range locations {
+		config += fmt.Sprintf("location %s { %s }\n", path, directives)
 	}
-}`
+	return servers.Nginx(t, "", config)
+}
 
-func TestBehindNginx(t *testing.T) {
-	servers.Require(t, "nginx")
-	probe, err := net.Listen("tcp", "127.0.0.2:0")
-	if err != nil {
-		t.Skip("this machine has only one loopback address")
+func TestFiveClientsBehindNginxAreFive(t *testing.T) {
+	loopback := httplimit.TrustProxies(netip.MustParsePrefix("127.0.0.1/32"))
+	const forwardedFor, realIP = "proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;", "proxy_set_header X-Real-IP $remote_addr;"
+	overSocket := func(opts ...httplimit.Option) string {
+		listener, err := net.Listen("unix", filepath.Join(t.TempDir(), "s"))
+		expect(t, "error", err, nil)
+		server := &httptest.Server{Listener: listener, Config: &http.Server{Handler: httplimit.Middleware(limitertest.New(t).Limiter, hourly(3), opts...)(echo)}}
+		server.Start()
+		t.Cleanup(server.Close)
+		return "proxy_pass http://unix:" + listener.Addr().String() + ";"
 	}
-	_ = probe.Close()
-	addrs := twoInstances(t, httplimit.TrustProxies(netip.MustParsePrefix("127.0.0.1/32")))
-	port, err := servers.FreePort()
-	expect(t, "error", err, nil)
-	dir, front := t.TempDir(), "127.0.0.1:"+port
-	expect(t, "error", os.WriteFile(filepath.Join(dir, "nginx.conf"), fmt.Appendf(nil, nginxConfig, addrs[0], addrs[1], front), 0o600), nil)
-	nginx := exec.CommandContext(t.Context(), "nginx", "-p", dir, "-c", "nginx.conf", "-e", "stderr")
-	nginx.Stderr = t.Output()
-	expect(t, "error", nginx.Start(), nil)
-	t.Cleanup(func() { _ = nginx.Wait() })
-	expect(t, "error", servers.AwaitListener(front), nil)
-
-	for i, want := range []int{200, 200, 200, 429} {
-		expect(t, "a client that forges the header", get(t, "127.0.0.2", front, fmt.Sprint("192.0.2.", i)), want)
+	overTCP := func(opts ...httplimit.Option) string { return "proxy_pass http://" + twoInstances(t, opts...)[0] + ";" }
+	locations := map[string]string{
+		"/a": overTCP(loopback) + forwardedFor,
+		"/b": overTCP(loopback, httplimit.ClientHeader("X-Real-IP")) + realIP,
+		"/c": overTCP(loopback) + realIP + `proxy_set_header X-Forwarded-For "";`,
+		"/d": overSocket() + forwardedFor,
+		"/e": overSocket(httplimit.ClientHeader("X-Real-IP")) + realIP,
 	}
-	expect(t, "the same client, bypassing nginx", get(t, "127.0.0.2", addrs[0], "192.0.2.9"), 429)
-	expect(t, "another client", get(t, "127.0.0.3", front, "127.0.0.2"), 200)
+	front := behindNginx(t, locations)
+	for path := range locations {
+		for client := range 5 {
+			for i, want := range []int{200, 200, 200, 429} { // each time it forges another address
+				expect(t, fmt.Sprint("client ", client, " at ", path), get(t, fmt.Sprint("127.0.0.", client+2), front+path, fmt.Sprint("192.0.2.", i)), want)
+			}
+		}
+	}
 }

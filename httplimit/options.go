@@ -1,129 +1,128 @@
 package httplimit
 
 import (
-	"cmp"
-	"errors"
 	"net/http"
 	"net/netip"
-	"regexp"
 
 	"github.com/tokenbucket/tokenbucket"
+	"github.com/tokenbucket/tokenbucket/rules"
 )
 
-// An Option configures [Middleware]. The options that choose a key, a limit, a cost or a name
-// apply to one limit, and are the ones that make sense inside [Also].
+// An Option configures [Middleware] or [Rules]. Those that choose a key, a limit, a cost or a name
+// apply to one limit: the middleware's own, or that of the [Also] which they are in.
 //
 // Given several key options, a limit has a bucket for each combination.
-type Option func(*middleware, *rule)
-
-// A part is one part of a request's key. Where its text is empty, the client's address stands in.
-type part struct {
-	text   func(r *http.Request, next http.Handler) string
-	secret bool
-}
-
-func keyBy(secret bool, text func(*http.Request, http.Handler) string) Option {
-	return func(_ *middleware, ru *rule) { ru.parts = append(ru.parts, part{text, secret}) }
-}
+type Option func(*middleware)
 
 // KeyByIP keys by the client's address, or its /64 for IPv6. It is the default.
-func KeyByIP() Option {
-	return keyBy(false, func(*http.Request, http.Handler) string { return "" })
-}
+func KeyByIP() Option { return func(m *middleware) { m.KeyBy("ip") } }
 
 // KeyByHeader keys by a hash of a header, such as an API key. A request without it is keyed by IP.
 // A client can invent values, so authenticate first or add a limit by IP with [Also].
-func KeyByHeader(name string) Option {
-	name = http.CanonicalHeaderKey(name)
-	return keyBy(true, func(r *http.Request, _ http.Handler) string {
-		if name == "Host" { // net/http moves this one out of the headers
-			return r.Host
-		}
-		return r.Header.Get(name)
-	})
+func KeyByHeader(name string) Option { return func(m *middleware) { m.KeyBy("header." + name) } }
+
+// KeyByRoute keys by the [http.ServeMux] pattern, whether the middleware is inside the mux or directly
+// around it, or by what [RouteBy] returns. Requests whose route is not known count as one route.
+// Alone, it makes all clients share a route's bucket.
+func KeyByRoute() Option {
+	return func(m *middleware) {
+		m.KeyByFunc(func(r *request) string {
+			if route, routed := r.route(); routed {
+				return route
+			}
+			return "*"
+		})
+	}
 }
 
-// KeyByRoute keys by the [http.ServeMux] pattern, whether the middleware is inside the mux or
-// directly around it, and otherwise by the path. Alone, it makes all clients share a route's bucket.
-func KeyByRoute() Option {
-	return keyBy(false, func(r *http.Request, next http.Handler) string {
-		if mux, ok := next.(*http.ServeMux); ok {
-			_, pattern := mux.Handler(r)
-			return pattern
-		}
-		return cmp.Or(r.Pattern, r.URL.Path)
-	})
+// RouteBy supplies a request's route, such as /users/{id}, for a router other than [http.ServeMux].
+// It returns "" if there is none.
+func RouteBy(f func(*http.Request) string) Option {
+	return func(m *middleware) { m.Need(f != nil, "RouteBy"); m.route = f }
 }
+
+// KeyByPath keys by the cleaned path. A client can make up paths, and each has a bucket of its own.
+func KeyByPath() Option { return func(m *middleware) { m.KeyBy("path") } }
 
 // KeyBy keys by any text, which is readable in Redis. A request for which it is empty is keyed by IP.
 func KeyBy(f func(*http.Request) string) Option {
-	return keyBy(false, func(r *http.Request, _ http.Handler) string { return f(r) })
+	return func(m *middleware) {
+		m.Need(f != nil, "KeyBy")
+		m.KeyByFunc(func(r *request) string { return f(r.Request) })
+	}
+}
+
+// Attribute supplies one of the application's attributes to [Rules], such as tenant or plan. f is
+// called only if a rule needs it, and returns "" if the request has none.
+func Attribute(name string, f func(*http.Request) string) Option {
+	return func(m *middleware) {
+		m.Need(f != nil, "Attribute")
+		m.Define(name, func(r *request) string { return f(r.Request) })
+	}
 }
 
 // LimitBy chooses each request's limit, as for tiers. The zero Limit stands for the default one.
 func LimitBy(f func(*http.Request) tokenbucket.Limit) Option {
-	return func(_ *middleware, ru *rule) { ru.limitBy = f }
+	return func(m *middleware) {
+		m.Need(f != nil, "LimitBy")
+		m.Rule("LimitBy").LimitBy = func(a rules.Attributes) tokenbucket.Limit { return f(a.(*request).Request) }
+	}
 }
 
 // CostBy chooses each request's cost. The default is 1.
 func CostBy(f func(*http.Request) int64) Option {
-	return func(_ *middleware, ru *rule) { ru.costBy = f }
-}
-
-var nameSyntax = regexp.MustCompile(`^[\w.-]{1,64}$`)
-
-// Named names a limit's buckets, with up to 64 letters, digits, '_', '.' and '-'. Without a name
-// they are named by the limit itself, so middlewares share them only if their limits are equal.
-// With one, a bucket keeps its balance when its limit changes.
-func Named(name string) Option {
-	return func(m *middleware, ru *rule) {
-		if ru.name = name; !nameSyntax.MatchString(name) {
-			m.err = errors.New("a name must be 1 to 64 letters, digits, '_', '.' and '-'")
-		}
+	return func(m *middleware) {
+		m.Need(f != nil, "CostBy")
+		m.Rule("CostBy").CostBy = func(a rules.Attributes) int64 { return f(a.(*request).Request) }
 	}
 }
+
+// Named names a limit's buckets and its metrics, with up to 64 letters, digits, '_', '.' and '-'. Without a
+// name they are named by the limit itself, so middlewares share them only if their limits are equal.
+// With one, a bucket keeps its balance when its limit changes.
+func Named(name string) Option { return func(m *middleware) { m.Name(name) } }
 
 // Also adds another limit with options of its own. A request is charged to all limits or to none.
 func Also(limit tokenbucket.Limit, opts ...Option) Option {
-	return func(m *middleware, _ *rule) { m.add(limit, opts) }
+	return func(m *middleware) { m.Add(limit, func() { m.apply(opts) }) }
 }
 
-// TrustProxies names the proxies whose X-Forwarded-For counts. The header is read from the right,
-// and the client is the first address that is not a trusted proxy's.
-func TrustProxies(prefixes ...netip.Prefix) Option {
-	return func(m *middleware, _ *rule) {
-		for _, p := range prefixes {
-			if p.Addr().Is4In6() && p.Bits() >= 96 {
-				p = netip.PrefixFrom(p.Addr().Unmap(), p.Bits()-96)
-			}
-			m.trusted = append(m.trusted, p)
-		}
+// TrustProxies names the proxies whose X-Forwarded-For counts, or without that their X-Real-IP. The header is
+// read from the right, and the client is the first address that is not a trusted proxy's.
+// A peer on a Unix socket is always trusted.
+func TrustProxies(prefixes ...netip.Prefix) Option { return func(m *middleware) { m.Trust(prefixes) } }
+
+// ClientHeader names the only header in which trusted proxies give the client's address, such as
+// X-Real-IP or CF-Connecting-IP. Use it unless they append to X-Forwarded-For, which a client could otherwise forge.
+func ClientHeader(name string) Option { return func(m *middleware) { m.ClientHeader(name) } }
+
+// Skip passes requests for which f is true without a charge. Inside [Also] it skips that limit alone.
+// There may be several.
+func Skip(f func(*http.Request) bool) Option {
+	return func(m *middleware) {
+		m.Need(f != nil, "Skip")
+		m.Skip(func(r *request) bool { return f(r.Request) })
 	}
 }
 
-// Skip passes requests for which f is true without a charge.
-func Skip(f func(*http.Request) bool) Option {
-	return func(m *middleware, _ *rule) { m.skip = f }
-}
-
-// OnDenied replaces the plain-text 429. The rate-limit headers are already set when h runs.
+// OnDenied replaces the plain-text 429. The rate-limit headers are already set when h runs, and the
+// status is 429 unless it sets another.
 func OnDenied(h http.Handler) Option {
-	return func(m *middleware, _ *rule) { m.denied, m.storeResult = h, true }
+	return func(m *middleware) { m.denied, m.storeResult = h, true }
 }
 
-// ObserveOnly charges and counts requests as usual, but passes them all and sets no headers.
-func ObserveOnly() Option {
-	return func(m *middleware, _ *rule) { m.observeOnly, m.storeResult = true, true }
+// OnError replaces the plain-text 503 or 500. The status is that, unless f sets another.
+func OnError(f func(http.ResponseWriter, *http.Request, error)) Option {
+	return func(m *middleware) { m.failed = f }
 }
 
-// StoreResult lets handlers use [ResultFrom]. It is an option because it copies the request,
-// which nearly doubles the middleware's cost.
-func StoreResult() Option {
-	return func(m *middleware, _ *rule) { m.storeResult = true }
-}
+// ObserveOnly charges and counts requests on buckets of their own, but passes them all and sets no
+// headers. Inside [Also] it applies to that limit alone.
+func ObserveOnly() Option { return func(m *middleware) { m.ObserveOnly(); m.storeResult = true } }
+
+// StoreResult lets handlers use [ResultFrom] and [rules.FromContext]. It is an option because it copies the request.
+func StoreResult() Option { return func(m *middleware) { m.storeResult = true } }
 
 // IETFDraft10Headers adds the RateLimit and RateLimit-Policy fields of
 // draft-ietf-httpapi-ratelimit-headers-10.
-func IETFDraft10Headers() Option {
-	return func(m *middleware, _ *rule) { m.draft10 = true }
-}
+func IETFDraft10Headers() Option { return func(m *middleware) { m.draft10 = true } }

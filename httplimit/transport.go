@@ -1,66 +1,88 @@
 package httplimit
 
 import (
-	"context"
 	"errors"
+	"net"
 	"net/http"
+	"net/url"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/tokenbucket/tokenbucket"
+	"github.com/tokenbucket/tokenbucket/internal/adapter"
+	"github.com/tokenbucket/tokenbucket/internal/keys"
 )
 
-// maxPause keeps one bad Retry-After from stopping a fleet for long.
-const maxPause = 10 * time.Minute
-
 type transport struct {
-	limiter *tokenbucket.Limiter
+	adapter.Outbound
 	key     string
-	limit   tokenbucket.Limit
+	perHost bool
 	base    http.RoundTripper
 }
+
+// A TransportOption configures [Transport].
+type TransportOption func(*transport)
+
+// PerHost gives each host a bucket of its own, and its own pauses.
+func PerHost() TransportOption { return func(t *transport) { t.perHost = true } }
+
+// MaxWait fails a request that would wait longer than d for its turn, with an error that matches
+// [context.DeadlineExceeded]. The default, 0, leaves that to the request's context.
+func MaxWait(d time.Duration) TransportOption { return func(t *transport) { t.MaxWait = d } }
 
 // Transport returns a RoundTripper that waits for a token from key's bucket before each request,
 // as [tokenbucket.Limiter.Wait] does, and then uses base, or [http.DefaultTransport] if that is nil.
 //
-// A 429 with a Retry-After pauses every Transport on that key, on every instance, for that long
-// but at most ten minutes. Pauses do not add up. The 429 is returned, not retried.
-func Transport(l *tokenbucket.Limiter, key string, limit tokenbucket.Limit, base http.RoundTripper) http.RoundTripper {
+// A 429 or a 503 with a Retry-After pauses every Transport on that key, on every instance, for that long
+// but at most ten minutes. Pauses do not add up. The response is returned, not retried.
+// It panics if every request would fail, as under an invalid limit.
+func Transport(l *tokenbucket.Limiter, key string, limit tokenbucket.Limit, base http.RoundTripper, opts ...TransportOption) http.RoundTripper {
+	t := &transport{Outbound: adapter.Outbound{Limiter: l, Limit: limit}, key: key, base: base}
 	if base == nil {
-		base = http.DefaultTransport
+		t.base = http.DefaultTransport
 	}
-	return &transport{l, key, limit, base}
+	for _, opt := range opts {
+		opt(t)
+	}
+	if err := t.Check(key); err != nil {
+		panic(err)
+	}
+	return t
 }
 
 func (t *transport) RoundTrip(r *http.Request) (*http.Response, error) {
-	if err := t.wait(r.Context()); err != nil {
+	key := t.key
+	if t.perHost {
+		key = string(keys.AppendText([]byte(key+keys.Separator), host(r.URL)))
+	}
+	if err := t.Wait(r.Context(), key); err != nil {
 		if r.Body != nil {
 			_ = r.Body.Close() // as a RoundTripper must
 		}
 		return nil, err
 	}
 	resp, err := t.base.RoundTrip(r)
-	if err == nil && resp.StatusCode == http.StatusTooManyRequests {
-		if d := retryAfter(resp.Header); d > 0 {
-			_ = t.limiter.Pause(context.WithoutCancel(r.Context()), t.key, t.limit, d) // the caller is owed the response either way
-		}
+	if err == nil && (resp.StatusCode == http.StatusTooManyRequests || resp.StatusCode == http.StatusServiceUnavailable) {
+		t.BackOff(r.Context(), key, retryAfter(resp.Header))
 	}
 	return resp, err
 }
 
-// wait tries Allow first, which a lease can answer.
-func (t *transport) wait(ctx context.Context) error {
-	if r, err := t.limiter.Allow(ctx, t.key, t.limit); err != nil || r.Allowed {
-		return err
+// host returns a URL's host in one spelling, with its port unless that is a usual one.
+func host(u *url.URL) string {
+	name := strings.ToLower(strings.TrimSuffix(u.Hostname(), "."))
+	if port := u.Port(); port != "" && port != "80" && port != "443" {
+		return net.JoinHostPort(name, port)
 	}
-	return t.limiter.Wait(ctx, t.key, t.limit)
+	return name
 }
 
 // retryAfter reads seconds or a date. A date is taken on the server's own clock, if it sent that.
 func retryAfter(h http.Header) time.Duration {
 	value := h.Get("Retry-After")
 	if s, err := strconv.ParseFloat(value, 64); (err == nil || errors.Is(err, strconv.ErrRange)) && s > 0 {
-		return time.Duration(min(s, maxPause.Seconds()) * float64(time.Second))
+		return time.Duration(min(s, adapter.MaxPause.Seconds()) * float64(time.Second))
 	}
 	until, err := http.ParseTime(value)
 	if err != nil {
@@ -70,7 +92,7 @@ func retryAfter(h http.Header) time.Duration {
 	if err != nil {
 		now = time.Now()
 	}
-	return min(until.Sub(now), maxPause)
+	return until.Sub(now)
 }
 
 // CloseIdleConnections lets [http.Client.CloseIdleConnections] reach the base.

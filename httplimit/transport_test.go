@@ -112,3 +112,29 @@ func TestQueuedRequestsRespectAPause(t *testing.T) {
 		expect(t, "its body is closed", b.closed, true)
 	})
 }
+
+type answer func(*http.Request) *http.Response
+
+func (f answer) RoundTrip(r *http.Request) (*http.Response, error) { return f(r), nil }
+
+func TestTransportForEachHost(t *testing.T) {
+	upstream := answer(func(r *http.Request) *http.Response {
+		if r.URL.Path == "/busy" {
+			return &http.Response{StatusCode: http.StatusServiceUnavailable, Header: http.Header{"Retry-After": {"120"}}, Body: http.NoBody}
+		}
+		return &http.Response{StatusCode: http.StatusOK, Body: http.NoBody}
+	})
+	rt := httplimit.Transport(limitertest.New(t).Limiter, "crawl", hourly(2), upstream, httplimit.PerHost(), httplimit.MaxWait(time.Minute))
+	for _, step := range []struct {
+		url  string
+		want error
+	}{
+		{"http://a.example/", nil}, {"https://A.example.:443/", nil}, {"http://a.example/", context.DeadlineExceeded},
+		{"http://b.example/busy", nil}, {"http://b.example/", context.DeadlineExceeded}, {"http://b.example:8080/", nil},
+	} {
+		resp, err := rt.RoundTrip(httptest.NewRequest(http.MethodGet, step.url, nil))
+		if expect(t, step.url, errors.Is(err, step.want), true); err == nil {
+			_ = resp.Body.Close()
+		}
+	}
+}

@@ -44,6 +44,10 @@ type logParser struct {
 	lastTime  int64
 	words     []string
 	key       []byte
+
+	// Of the last line: its client's address if it has one, and either its JSON or all from its request on.
+	addr            netip.Addr
+	object, request string
 }
 
 // parse returns the client's key, which the next call overwrites, and the time in microseconds.
@@ -55,6 +59,7 @@ func (p *logParser) parse(line string) (key []byte, at int64, err error) {
 	if brace := strings.IndexByte(head, '{'); brace >= 0 && (line[len(line)-1] == '}' || brace == 0 && len(line) > 1) {
 		return p.parseJSON(line[brace:])
 	}
+	p.object, p.request = "", request
 	open := strings.LastIndexByte(head, '[') // the user's name may hold anything
 	if !isCommon || open <= 0 {
 		return nil, 0, otherFormat(line)
@@ -156,11 +161,12 @@ func (p *logParser) keyFor(client, header string, named bool) ([]byte, error) {
 			return nil, errHeader
 		}
 	case !ok && named && client != "" && client != "-":
+		p.addr = netip.Addr{}
 		return []byte(printable(client)), nil
 	case !ok:
 		return nil, errClient
 	}
-	p.key = keys.AppendAddr(p.key[:0], addr)
+	p.addr, p.key = addr, keys.AppendAddr(p.key[:0], keys.Client(addr))
 	return p.key, nil
 }
 

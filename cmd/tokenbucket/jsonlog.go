@@ -64,6 +64,7 @@ func (p *logParser) parseJSON(line string) (key []byte, at int64, err error) {
 	if !strings.HasSuffix(line, "}") {
 		return nil, 0, errCutShort
 	}
+	p.object = line
 	client, found := find(line, p.clientField, &p.json.client, clientFields)
 	if !found {
 		if inner := strings.TrimSpace(gjson.Get(line, "log").Str); inner != "" { // as Docker stores a line

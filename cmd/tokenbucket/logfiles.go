@@ -10,12 +10,21 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"os"
 	"slices"
 	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
 )
 
-const longestLine = 1 << 20 // only the start of a longer one is read
+const (
+	longestLine = 1 << 20 // only the start of a longer one is read
+	// disorder is how many lines out of place a request may be and still be decided in its turn.
+	disorder = 1 << 16
+)
 
 // A logFile is one log, and its next request.
 type logFile struct {
@@ -90,8 +99,8 @@ func (f *logFile) readLine(ctx context.Context) (string, error) {
 	return line, cmp.Or(err, ctx.Err())
 }
 
-// merge calls visit with every request of the files, always from the one whose next is earliest.
-func merge(ctx context.Context, files []*logFile, visit func(key []byte, at int64)) error {
+// merge calls visit for every request of the files, always with the one whose next is earliest.
+func merge(ctx context.Context, files []*logFile, visit func(*logFile)) error {
 	var waiting []*logFile // earliest first
 	advance := func(f *logFile) error {
 		err := f.advance(ctx)
@@ -110,7 +119,7 @@ func merge(ctx context.Context, files []*logFile, visit func(key []byte, at int6
 	for len(waiting) > 0 {
 		f := waiting[0]
 		waiting = slices.Delete(waiting, 0, 1)
-		visit(f.key, f.at)
+		visit(f)
 		if err := advance(f); err != nil {
 			return err
 		}
@@ -134,4 +143,100 @@ func (f *logFile) title() string {
 		return "the log"
 	}
 	return printable(f.name)
+}
+
+// A logSummary is what every report on a log says.
+type logSummary struct {
+	Requests     int     `json:"requests"`
+	Clients      int     `json:"clients,omitempty"`
+	Span         seconds `json:"span"`
+	Skipped      int     `json:"skipped"`
+	FirstSkipped string  `json:"first_skipped,omitempty"`
+	Late         int     `json:"late"`
+}
+
+func (s *logSummary) printProblems(p *printer) {
+	if s.Skipped > 0 {
+		p.line("Lines skipped: %d. The first is %s.", s.Skipped, s.FirstSkipped)
+	}
+	if s.Late > 0 {
+		p.line("Requests too far out of order to decide in their turn: %d. Pass each file by name, rather than joined.", s.Late)
+	}
+}
+
+func isTerminal(stream any) bool {
+	f, ok := stream.(*os.File)
+	return ok && term.IsTerminal(int(f.Fd()))
+}
+
+// replayLogs has read turn each request of the logs into an R, and then gives those to decide in
+// order of time. decide reports whether one came after a later one.
+func replayLogs[R any](cmd *cobra.Command, names []string, flags logFlags, read func(*logFile) R, decide func(R, int64) bool) (s logSummary, err error) {
+	if len(names) == 0 {
+		if names = []string{"-"}; isTerminal(cmd.InOrStdin()) {
+			return s, errors.New("simulate needs --at, --traffic, --log, or a log on standard input")
+		}
+	}
+	var files []*logFile
+	for _, name := range slices.Compact(slices.Sorted(slices.Values(names))) {
+		f, closeIt, err := openLog(name, cmd.InOrStdin(), flags)
+		if err != nil {
+			return s, err
+		}
+		defer closeIt()
+		files = append(files, f)
+	}
+	progress := io.Discard
+	if isTerminal(cmd.ErrOrStderr()) {
+		progress = cmd.ErrOrStderr()
+		defer func() { _, _ = fmt.Fprint(progress, "\r\x1b[K") }()
+	}
+
+	type timed struct {
+		at      int64
+		request R
+	}
+	var pending []timed
+	decideEarliest := func(n int) {
+		slices.SortFunc(pending, func(a, b timed) int { return cmp.Compare(a.at, b.at) })
+		for _, t := range pending[:n] {
+			if decide(t.request, t.at) {
+				s.Late++
+			}
+		}
+		s.Requests, pending = s.Requests+n, slices.Delete(pending, 0, n)
+		_, _ = fmt.Fprintf(progress, "\r%d requests", s.Requests)
+	}
+	first, last := int64(math.MaxInt64), int64(0)
+	err = merge(cmd.Context(), files, func(f *logFile) {
+		first, last = min(first, f.at), max(last, f.at)
+		if pending = append(pending, timed{f.at, read(f)}); len(pending) == 2*disorder {
+			decideEarliest(disorder)
+		}
+	})
+	if err != nil {
+		return s, err
+	}
+	decideEarliest(len(pending))
+	s.Span = seconds(time.UnixMicro(last).Sub(time.UnixMicro(first)))
+	return s, s.addFiles(files)
+}
+
+// addFiles counts the lines that were skipped, and returns why the files are of no use, if they are not.
+func (s *logSummary) addFiles(files []*logFile) error {
+	for _, f := range files {
+		if err := f.check(); err != nil {
+			return err
+		}
+		if s.Skipped == 0 && f.skipped > 0 {
+			if s.FirstSkipped = f.firstSkipped; len(files) > 1 {
+				s.FirstSkipped = f.title() + ", " + f.firstSkipped
+			}
+		}
+		s.Skipped += f.skipped
+	}
+	if s.Requests == 0 {
+		return errors.New("the log is empty")
+	}
+	return nil
 }

@@ -1,39 +1,26 @@
 package main
 
+// Replaying a log under limits for each client.
+
 import (
 	"cmp"
-	"errors"
 	"fmt"
-	"io"
-	"math"
-	"os"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/term"
 
 	"github.com/tokenbucket/tokenbucket"
 	"github.com/tokenbucket/tokenbucket/internal/bucket"
 	"github.com/tokenbucket/tokenbucket/internal/calendar"
 )
 
-const (
-	// disorder is how many lines out of place a request may be and still be decided in its turn.
-	disorder      = 1 << 16
-	clientsListed = 10
-)
+const clientsListed = 10
 
 type logReport struct {
-	Requests     int            `json:"requests"`
-	Clients      int            `json:"clients"`
-	Span         seconds        `json:"span"`
-	Skipped      int            `json:"skipped"`
-	FirstSkipped string         `json:"first_skipped,omitempty"`
-	Late         int            `json:"late"`
-	Limits       []limitOutcome `json:"limits"`
-	MostDenied   []clientCounts `json:"most_denied"`
+	logSummary
+	Limits     []limitOutcome `json:"limits"`
+	MostDenied []clientCounts `json:"most_denied"`
 }
 
 type limitOutcome struct {
@@ -50,12 +37,7 @@ type clientCounts struct {
 
 func (r *logReport) print(p *printer) {
 	p.line("Requests: %d. Clients: %d. Time: %v.", r.Requests, r.Clients, r.Span)
-	if r.Skipped > 0 {
-		p.line("Lines skipped: %d. The first is %s.", r.Skipped, r.FirstSkipped)
-	}
-	if r.Late > 0 {
-		p.line("Requests too far out of order to decide in their turn: %d. Pass each file by name, rather than joined.", r.Late)
-	}
+	r.printProblems(p)
 	p.line("\nLIMIT\tDENIED\tSHARE\tCLIENTS AFFECTED")
 	header := "\nCLIENT\tREQUESTS"
 	for _, l := range r.Limits {
@@ -77,12 +59,9 @@ func (r *logReport) print(p *printer) {
 // A replay holds a bucket for each client and limit. It uses the library's arithmetic directly,
 // since a Limiter could evict buckets and the clients have to be tracked here anyway.
 type replay struct {
-	report      logReport
-	rules       []*bucket.Rule
-	clients     map[string]*client
-	pending     []request
-	first, last int64
-	progress    io.Writer
+	report  logReport
+	rules   []*bucket.Rule
+	clients map[string]*client
 }
 
 type client struct {
@@ -95,54 +74,15 @@ type clientLimit struct {
 	denied int
 }
 
-type request struct {
-	at     int64
-	client *client
-}
-
-func isTerminal(stream any) bool {
-	f, ok := stream.(*os.File)
-	return ok && term.IsTerminal(int(f.Fd()))
-}
-
-func simulateLog(cmd *cobra.Command, limits []tokenbucket.Limit, names []string, flags logFlags) (report, error) {
-	if len(names) == 0 {
-		if names = []string{"-"}; isTerminal(cmd.InOrStdin()) {
-			return nil, errors.New("simulate needs --at, --traffic, --log, or a log on standard input")
-		}
-	}
-	var files []*logFile
-	for _, name := range slices.Compact(slices.Sorted(slices.Values(names))) {
-		f, closeIt, err := openLog(name, cmd.InOrStdin(), flags)
-		if err != nil {
-			return nil, err
-		}
-		defer closeIt()
-		files = append(files, f)
-	}
-	r := &replay{clients: map[string]*client{}, first: math.MaxInt64, last: math.MinInt64, progress: io.Discard}
-	if isTerminal(cmd.ErrOrStderr()) {
-		r.progress = cmd.ErrOrStderr()
-		defer func() { _, _ = fmt.Fprint(r.progress, "\r\x1b[K") }()
-	}
+func simulateLog(cmd *cobra.Command, limits []tokenbucket.Limit, names []string, flags logFlags) (_ report, err error) {
+	r := &replay{clients: map[string]*client{}}
 	for _, limit := range limits {
 		r.rules, r.report.Limits = append(r.rules, compile(limit)), append(r.report.Limits, limitOutcome{Limit: limit})
 	}
-	if err := merge(cmd.Context(), files, r.add); err != nil {
+	if r.report.logSummary, err = replayLogs(cmd, names, flags, r.clientOf, r.decide); err != nil {
 		return nil, err
 	}
-	for _, f := range files {
-		if err := f.check(); err != nil {
-			return nil, err
-		}
-		if r.report.Skipped == 0 && f.skipped > 0 {
-			if r.report.FirstSkipped = f.firstSkipped; len(files) > 1 {
-				r.report.FirstSkipped = f.title() + ", " + f.firstSkipped
-			}
-		}
-		r.report.Skipped += f.skipped
-	}
-	return r.finish()
+	return r.finish(), nil
 }
 
 // compile returns a valid limit's rule, on a timeline that starts at the Unix epoch.
@@ -157,47 +97,31 @@ func compile(limit tokenbucket.Limit) *bucket.Rule {
 	return new(bucket.Compile(limit.Capacity, limit.Rate, limit.Per, true))
 }
 
-func (r *replay) add(key []byte, at int64) {
-	c := r.clients[string(key)]
+func (r *replay) clientOf(f *logFile) *client {
+	c := r.clients[string(f.key)]
 	if c == nil {
 		c = &client{limits: make([]clientLimit, len(r.rules))}
-		r.clients[string(key)] = c
+		r.clients[string(f.key)] = c
 	}
-	r.first, r.last = min(r.first, at), max(r.last, at)
-	if r.pending = append(r.pending, request{at, c}); len(r.pending) == 2*disorder {
-		r.decide(disorder)
-		_, _ = fmt.Fprintf(r.progress, "\r%d requests", r.report.Requests)
-	}
+	return c
 }
 
-// decide decides the n earliest requests.
-func (r *replay) decide(n int) {
-	slices.SortFunc(r.pending, func(a, b request) int { return cmp.Compare(a.at, b.at) })
-	for _, req := range r.pending[:n] {
-		c := req.client
-		if c.requests++; c.requests > 1 && req.at < c.limits[0].state.Stamp {
-			r.report.Late++
-		}
-		for i, rule := range r.rules {
-			l := &c.limits[i]
-			ask := bucket.Ask{Target: bucket.Target{Rule: rule, Now: req.at}, N: 1}
-			d, _ := bucket.Take([]bucket.State{l.state}, []bucket.Ask{ask}, make(bucket.Decision, 0, 1)) // under one rule it cannot fail
-			if l.state = d[0].State; !d[0].Allowed {
-				l.denied++
-			}
+func (r *replay) decide(c *client, at int64) (late bool) {
+	c.requests, late = c.requests+1, at < c.limits[0].state.Stamp
+	for i, rule := range r.rules {
+		l := &c.limits[i]
+		ask := bucket.Ask{Target: bucket.Target{Rule: rule, Now: at}, N: 1}
+		d, _ := bucket.Take([]bucket.State{l.state}, []bucket.Ask{ask}, make(bucket.Decision, 0, 1)) // under one rule it cannot fail
+		if l.state = d[0].State; !d[0].Allowed {
+			l.denied++
 		}
 	}
-	r.report.Requests += n
-	r.pending = slices.Delete(r.pending, 0, n)
+	return late
 }
 
-func (r *replay) finish() (report, error) {
-	r.decide(len(r.pending))
+func (r *replay) finish() report {
 	out := &r.report
-	if out.Requests == 0 {
-		return nil, errors.New("the log is empty")
-	}
-	out.Clients, out.Span = len(r.clients), seconds(time.UnixMicro(r.last).Sub(time.UnixMicro(r.first)))
+	out.Clients = len(r.clients)
 	out.MostDenied = []clientCounts{}
 	for key, c := range r.clients {
 		if !slices.ContainsFunc(c.limits, func(l clientLimit) bool { return l.denied > 0 }) {
@@ -215,5 +139,5 @@ func (r *replay) finish() (report, error) {
 		return cmp.Or(cmp.Compare(slices.Max(b.Denied), slices.Max(a.Denied)), strings.Compare(a.Client, b.Client))
 	})
 	out.MostDenied = out.MostDenied[:min(len(out.MostDenied), clientsListed)]
-	return out, nil
+	return out
 }

@@ -24,12 +24,12 @@ const (
 
 func (a *app) simulate() *cobra.Command {
 	var limitTexts []string
-	var at, traffic string
+	var at, traffic, rulesFile string
 	var logFiles, trusted []string
 	var log logFlags
 	var length, window time.Duration
 	cmd := &cobra.Command{
-		Use:   "simulate --limit LIMIT [--at TIMES | --traffic RATE | --log FILE...]",
+		Use:   "simulate (--limit LIMIT | --rules FILE) [--at TIMES | --traffic RATE | --log FILE...]",
 		Short: "Try limits on made-up or recorded traffic, without Redis",
 		Long: `Try limits on made-up or recorded traffic, without Redis and without waiting.
 
@@ -39,14 +39,20 @@ middleware does. Without --at, --traffic or --log, one is read from standard inp
 		Example: `  tokenbucket simulate --limit "1/s burst 2" --at 0,0,0,0.5,1,1
   tokenbucket simulate --limit "20/s burst 100" --traffic 50/s --for 10s
   tokenbucket simulate --limit 60/min --limit 300/min --log access.log
-  tokenbucket simulate --limit 60/min --forwarded --log /var/log/nginx/access.log*`,
+  tokenbucket simulate --limit 60/min --forwarded --log /var/log/nginx/access.log*
+  tokenbucket simulate --rules limits.yaml --log access.log`,
 		RunE: func(cmd *cobra.Command, moreFiles []string) error {
 			limits, err := parseLimits(limitTexts)
-			if err != nil {
+			if err != nil && rulesFile == "" {
+				return err
+			}
+			given := cmd.Flags().Changed
+			log.forwarded = log.forwarded || given("trusted") || given("forwarded-field")
+			if log.trusted, err = parseRanges(trusted); err != nil {
 				return err
 			}
 			var r report
-			switch given := cmd.Flags().Changed; {
+			switch {
 			case len(moreFiles) > 0 && !given("log"):
 				err = fmt.Errorf("unexpected %q: put --log before files, and quotes around any value with spaces", moreFiles[0])
 			case given("traffic"):
@@ -55,11 +61,10 @@ middleware does. Without --at, --traffic or --log, one is read from standard inp
 				err = errors.New("--for and --window go with --traffic")
 			case given("at"):
 				r, err = simulateCalls(limits, at)
+			case rulesFile != "":
+				r, err = simulateRules(cmd, rulesFile, append(logFiles, moreFiles...), log)
 			default:
-				log.forwarded = log.forwarded || given("trusted") || given("forwarded-field")
-				if log.trusted, err = parseRanges(trusted); err == nil {
-					r, err = simulateLog(cmd, limits, append(logFiles, moreFiles...), log)
-				}
+				r, err = simulateLog(cmd, limits, append(logFiles, moreFiles...), log)
 			}
 			if err != nil {
 				return err
@@ -79,7 +84,9 @@ middleware does. Without --at, --traffic or --log, one is read from standard inp
 	flags.StringVar(&log.clientField, "client-field", "", "the `name` of the client's field in JSON, such as request.user")
 	flags.StringVar(&log.timeField, "time-field", "", "the `name` of the time's field in JSON")
 	flags.StringVar(&log.forwardedField, "forwarded-field", "", "the `name` of X-Forwarded-For's field in JSON")
-	for _, name := range []string{"log", "forwarded", "trusted", "client-field", "time-field", "forwarded-field"} {
+	flags.StringVar(&rulesFile, "rules", "", "replay the log under this rules `file`")
+	cmd.MarkFlagsMutuallyExclusive("limit", "rules")
+	for _, name := range []string{"rules", "log", "forwarded", "trusted", "client-field", "time-field", "forwarded-field"} {
 		cmd.MarkFlagsMutuallyExclusive("at", "traffic", name)
 	}
 	return cmd
@@ -87,12 +94,9 @@ middleware does. Without --at, --traffic or --log, one is read from standard inp
 
 func parseRanges(texts []string) (ranges []netip.Prefix, err error) {
 	for _, text := range texts {
-		p, err := netip.ParsePrefix(strings.TrimSpace(text))
-		if addr, ok := keys.ParseAddr(strings.TrimSpace(text)); ok {
-			p, err = addr.Prefix(addr.BitLen())
-		}
+		p, err := keys.ParseRange(text)
 		if err != nil {
-			return nil, fmt.Errorf("--trusted: %q is not an address or a range such as 10.0.0.0/8", text)
+			return nil, fmt.Errorf("--trusted: %w", err)
 		}
 		ranges = append(ranges, p)
 	}

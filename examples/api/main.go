@@ -1,4 +1,4 @@
-// Command api is a small HTTP API with a limit for each tier, and metrics.
+// Command api is a small HTTP API with metrics, whose limits are in limits.yaml. Edit that while it runs.
 //
 //	go run ./examples/api
 //	curl -i 127.0.0.1:8080/hello
@@ -22,47 +22,46 @@ import (
 	"github.com/tokenbucket/tokenbucket"
 	"github.com/tokenbucket/tokenbucket/httplimit"
 	"github.com/tokenbucket/tokenbucket/promlimit"
+	"github.com/tokenbucket/tokenbucket/rules"
 )
 
-type account struct {
-	name  string
-	limit tokenbucket.Limit
-}
+// An account is a tenant and its plan.
+type account struct{ tenant, plan string }
 
-// accounts stands for a database, by API key.
-var accounts = map[string]account{
-	"demo-free": {"free-account", tokenbucket.PerMinute(20)},
-	"demo-pro":  {"pro-account", tokenbucket.PerSecond(50).WithCapacity(100)},
-}
+// accounts stands for a database, by API key. A request with no known key has no tenant, so it is limited by IP.
+var accounts = map[string]account{"demo-free": {"hobbyist", "free"}, "demo-pro": {"acme", "pro"}}
 
 func accountOf(r *http.Request) account { return accounts[r.Header.Get("X-API-Key")] }
 
-func routes(l *tokenbucket.Limiter) http.Handler {
-	// A request with no known key has the zero account, so it gets the default limit, by IP.
-	limited := httplimit.Middleware(l, tokenbucket.PerMinute(5), httplimit.StoreResult(),
-		httplimit.KeyBy(func(r *http.Request) string { return accountOf(r).name }),
-		httplimit.LimitBy(func(r *http.Request) tokenbucket.Limit { return accountOf(r).limit }))
-
+func routes(l *tokenbucket.Limiter, set *rules.Set) http.Handler {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(promlimit.NewCollector(l))
 
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
-	mux.Handle("GET /hello", limited(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	mux.HandleFunc("GET /hello", func(w http.ResponseWriter, r *http.Request) {
 		result, _ := httplimit.ResultFrom(r.Context())
 		_, _ = fmt.Fprintf(w, "Hello. You have %d requests left, says %v.\n", result.Remaining, result.Source)
-	})))
-	return mux
+	})
+	return httplimit.Rules(l, set, httplimit.StoreResult(),
+		httplimit.Attribute("tenant", func(r *http.Request) string { return accountOf(r).tenant }),
+		httplimit.Attribute("plan", func(r *http.Request) string { return accountOf(r).plan }))(mux)
 }
 
 func main() {
 	listen := flag.String("listen", "127.0.0.1:8080", "the `address` to serve on")
 	url := flag.String("redis", "", "use the Redis at this `URL` instead of an embedded one")
+	file := flag.String("rules", "examples/api/limits.yaml", "the rules `file`")
 	flag.Parse()
-	log.Fatal(run(*listen, *url))
+	log.Fatal(run(*listen, *url, *file))
 }
 
-func run(listen, url string) error {
+func run(listen, url, file string) error {
+	set, err := rules.Watch(file, nil)
+	if err != nil {
+		return err
+	}
+	defer set.Close()
 	if url == "" {
 		embedded, err := miniredis.Run()
 		if err != nil {
@@ -80,6 +79,6 @@ func run(listen, url string) error {
 		return err
 	}
 	log.Printf("serving http://%s/hello and /metrics", listen)
-	server := &http.Server{Addr: listen, Handler: routes(limiter), ReadHeaderTimeout: 10 * time.Second}
+	server := &http.Server{Addr: listen, Handler: routes(limiter, set), ReadHeaderTimeout: 10 * time.Second}
 	return server.ListenAndServe()
 }

@@ -7,16 +7,21 @@ import (
 	"testing"
 
 	"github.com/tokenbucket/tokenbucket/limitertest"
+	"github.com/tokenbucket/tokenbucket/rules"
 )
 
 func TestTiers(t *testing.T) {
-	api := routes(limitertest.New(t).Limiter)
+	set, err := rules.Load("limits.yaml")
+	if err != nil {
+		t.Fatal(err)
+	}
+	api := routes(limitertest.New(t).Limiter, set)
 	for _, step := range []struct{ path, key, want string }{
 		{"/hello", "", "4 requests left"},
 		{"/hello", "invented", "3 requests left"},
 		{"/hello", "demo-free", "19 requests left"},
 		{"/hello", "demo-pro", "99 requests left"},
-		{"/metrics", "", `tokenbucket_decisions_total{outcome="allowed",source="redis"} 4`},
+		{"/metrics", "", `tokenbucket_rule_decisions_total{outcome="allowed",rule="api"} 4`},
 	} {
 		r, w := httptest.NewRequest(http.MethodGet, step.path, nil), httptest.NewRecorder()
 		r.Header.Set("X-API-Key", step.key)
