@@ -115,15 +115,20 @@ func (s *Shard) Probe(ctx context.Context, key string, insist bool) error {
 // Like a call, it shows whether the server has stopped answering. It can outlast ctx.
 func (s *Store) Time(ctx context.Context, key string) (time.Time, error) {
 	s.loadTopology()
-	reply, err := s.Shard(key).alone(ctx, nothing, key)
-	now := reply.time()
-	return time.UnixMicro(now), cmp.Or(err, reply.err)
+	now, err := s.Shard(key).alone(ctx, nothing, key)
+	return time.UnixMicro(now), err
 }
 
-// alone makes a script call of the library's own, outside any batch.
-func (s *Shard) alone(ctx context.Context, v verb, key string) (replyReader, error) {
+// alone makes a script call of the library's own, outside any batch, and returns Redis's time.
+func (s *Shard) alone(ctx context.Context, v verb, key string) (int64, error) {
 	p := &plan{internal: true}
 	p.add(&call{verb: v, asks: []bucket.Ask{{Target: bucket.Target{Key: key}}}})
 	s.exchange(ctx, new(progress), p)
-	return replyReader{rest: p.cmd.Val()}, p.cmd.Err()
+	reply := replyReader{rest: p.cmd.Val()}
+	now := reply.time()
+	if err := cmp.Or(p.cmd.Err(), reply.err); err != nil {
+		return 0, err
+	}
+	s.learnOffset(now, p.now, s.store.Clock.Now())
+	return now, nil
 }
