@@ -1,5 +1,6 @@
-# docker compose up                  a Redis for development, on 127.0.0.1:6379
-# docker compose --profile api up    also three replicas of examples/api, on ports 8081 to 8083
+# docker compose up                    a Redis for development, on 127.0.0.1:6379
+# docker compose --profile api up      also three replicas of examples/api, on ports 8081 to 8083
+# docker compose --profile serve up    also two rate-limit servers behind nginx, on port 8000
 services:
   redis:
     image: redis:8-alpine
@@ -27,6 +28,29 @@ services:
     depends_on:
       redis:
         condition: service_healthy
+
+  limiter-a: &limiter
+    profiles: [serve]
+    build: .
+    environment:
+      REDIS_URL: redis://redis:6379
+    volumes:
+      - ./examples/proxies:/etc/tokenbucket:ro
+    depends_on:
+      redis:
+        condition: service_healthy
+
+  limiter-b: *limiter
+
+  nginx:
+    profiles: [serve]
+    image: nginx:stable-alpine
+    volumes:
+      - ./examples/proxies/nginx-compose.conf:/etc/nginx/conf.d/default.conf:ro
+      - ./examples/proxies/nginx-limit.conf:/etc/nginx/snippets/nginx-limit.conf:ro
+    ports:
+      - "127.0.0.1:8000:8000"
+    depends_on: [limiter-a, limiter-b]
 
 volumes:
   go-modules:

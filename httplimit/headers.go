@@ -7,48 +7,16 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/tokenbucket/tokenbucket"
+	"github.com/tokenbucket/tokenbucket/internal/adapter"
 	"github.com/tokenbucket/tokenbucket/internal/keys"
 	"github.com/tokenbucket/tokenbucket/rules"
 )
 
-// headerNames are in net/http's own spelling.
-var headerNames = [3]string{"X-Ratelimit-Limit", "X-Ratelimit-Remaining", "X-Ratelimit-Reset"}
-
-// seconds rounds up, so that a client which waits that long is not early.
-func seconds(d time.Duration) int64 {
-	if d%time.Second > 0 {
-		return int64(d/time.Second) + 1
-	}
-	return int64(d / time.Second)
-}
-
-// setHeaders describes a charge. The header's values are slices of values, and share one string.
-func setHeaders(h http.Header, values *[3]string, c *rules.Charge) {
-	var buf [64]byte
-	b := strconv.AppendInt(buf[:0], int64(c.Limit.Capacity), 10)
-	i := len(b)
-	b = strconv.AppendInt(b, c.Result.Remaining, 10)
-	j := len(b)
-	text := string(strconv.AppendInt(b, seconds(c.Result.ResetAfter), 10))
-	*values = [3]string{text[:i], text[i:j], text[j:]}
-	putHeaders(h, values)
-	if r := &c.Result; !r.Allowed && r.RetryAfter != tokenbucket.Never {
-		h.Set("Retry-After", strconv.FormatInt(seconds(r.RetryAfter), 10))
-	}
-}
-
-func putHeaders(h http.Header, values *[3]string) {
-	for i, name := range headerNames {
-		h[name] = values[i : i+1 : i+1]
-	}
-}
-
 // keepTightest leaves one set of headers: the latest if it explains a 429, or else the one with the fewest tokens.
 func keepTightest(h http.Header, own *[3]string, status int) {
-	remaining := h[headerNames[1]]
+	remaining := h[adapter.HeaderNames[1]]
 	if own[1] == "" || len(remaining) == 1 && &remaining[0] == &own[1] {
 		return
 	}
@@ -58,12 +26,12 @@ func keepTightest(h http.Header, own *[3]string, status int) {
 		}
 		return value
 	}
-	theirs, err := strconv.ParseFloat(latest(headerNames[1]), 64)
+	theirs, err := strconv.ParseFloat(latest(adapter.HeaderNames[1]), 64)
 	if ours, _ := strconv.ParseFloat(own[1], 64); err != nil || theirs >= ours && status != http.StatusTooManyRequests {
-		putHeaders(h, own)
+		adapter.PutHeaders(h, own)
 		return
 	}
-	for i, name := range headerNames {
+	for i, name := range adapter.HeaderNames {
 		if values := h[name]; len(values) == 0 || len(values) == 1 && &values[0] == &own[i] {
 			delete(h, name) // it would describe another limit than the rest
 		} else {
@@ -82,12 +50,12 @@ func addDraft10Headers(h http.Header, d *rules.Decision) {
 			return int64(min(math.Ceil(tokens*limit.Per.Seconds()/limit.Rate-1e-9), 1e14))
 		}
 		// t is the time until more quota arrives.
-		t := min(toEarn(float64(r.Remaining+1)-r.Tokens), seconds(r.ResetAfter))
+		t := min(toEarn(float64(r.Remaining+1)-r.Tokens), adapter.Seconds(r.ResetAfter))
 		if period, _ := limit.Calendar(); period != 0 { // it all comes at once
-			t = seconds(r.ResetAfter)
+			t = adapter.Seconds(r.ResetAfter)
 		}
 		if !r.Allowed {
-			t = min(t, seconds(r.RetryAfter))
+			t = min(t, adapter.Seconds(r.RetryAfter))
 		}
 		name := policyName(c.Key)
 		policy := fmt.Sprintf("%q;q=%d;w=%d", name, int64(limit.Capacity), max(toEarn(limit.Capacity), 1))

@@ -6,7 +6,7 @@ import (
 	"net"
 	"net/http"
 
-	"github.com/tokenbucket/tokenbucket"
+	"github.com/tokenbucket/tokenbucket/internal/adapter"
 	"github.com/tokenbucket/tokenbucket/rules"
 )
 
@@ -15,15 +15,13 @@ import (
 type response struct {
 	http.ResponseWriter
 	status  int       // if the handler sets none; 0 leaves that to the server
-	headers [3]string // this middleware's, in the order of headerNames
+	headers [3]string // this middleware's, in the order of adapter.HeaderNames
 	started bool
 }
 
 func newResponse(inner http.ResponseWriter, d *rules.Decision) *response {
 	w := &response{ResponseWriter: inner}
-	if c := d.Tightest(); c != nil && c.Limit != tokenbucket.Unlimited {
-		setHeaders(inner.Header(), &w.headers, c)
-	}
+	adapter.SetHeaders(inner.Header(), &w.headers, d)
 	return w
 }
 

@@ -224,5 +224,9 @@ func (c *compiled) keyed(limit tokenbucket.Limit) keyedLimit {
 	_, period, _ := strings.Cut(limit.String(), "/")
 	period, _, _ = strings.Cut(period, " capacity ")
 	period, _, _ = strings.Cut(period, " in ")
-	return keyedLimit{limit, "rule" + keys.Separator + c.Name + keys.Separator + period}
+	return keyedLimit{limit, c.keyStart(period)}
+}
+
+func (c *compiled) keyStart(part string) string {
+	return "rule" + keys.Separator + c.Name + keys.Separator + part
 }

@@ -23,15 +23,18 @@ type Decision struct {
 
 // Tightest returns the charge that matters most to the client: the enforced one with the longest
 // wait, or else the fewest tokens. It is nil if no enforced rule applied.
-func (d *Decision) Tightest() *Charge { return d.tightest(false) }
+func (d *Decision) Tightest() *Charge { return d.tightest(false, 0) }
 
 // TightestObserved is [Decision.Tightest] for the rules that are only observed.
-func (d *Decision) TightestObserved() *Charge { return d.tightest(true) }
+func (d *Decision) TightestObserved() *Charge { return d.tightest(true, 0) }
 
-func (d *Decision) tightest(observed bool) (best *Charge) {
+// TightestOf is [Decision.Tightest] for one of the parts that [Set.DecideParts] was given.
+func (d *Decision) TightestOf(part int) *Charge { return d.tightest(false, 1<<part) }
+
+func (d *Decision) tightest(observed bool, parts uint64) (best *Charge) {
 	for i := range d.Charges {
 		c := &d.Charges[i]
-		if r := &c.Result; c.Observe == observed && r.Source != 0 &&
+		if r := &c.Result; c.Observe == observed && r.Source != 0 && c.parts&parts == parts &&
 			(best == nil || r.RetryAfter > best.Result.RetryAfter || r.RetryAfter == best.Result.RetryAfter && r.Remaining < best.Result.Remaining) {
 			best = c
 		}
@@ -68,6 +71,11 @@ func (s *Set) DecideInto(ctx context.Context, l *tokenbucket.Limiter, r *Request
 	t := s.table.Load()
 	*d = Decision{limiter: l, Charges: d.Charges[:0]}
 	d.Charges, d.ExemptBy = t.charges(r, d.Charges)
+	return s.decide(ctx, t, d)
+}
+
+// decide asks the buckets for a decision's charges, and counts the outcome.
+func (s *Set) decide(ctx context.Context, t *table, d *Decision) error {
 	// Only once, or a handler that makes many inner requests would have them all for nothing.
 	if outer := FromContext(ctx); outer != nil && outer.Allowed && !outer.used.Swap(true) {
 		d.outer = outer
@@ -80,7 +88,7 @@ func (s *Set) DecideInto(ctx context.Context, l *tokenbucket.Limiter, r *Request
 	} else {
 		d.Allowed = true
 	}
-	counters := t.countersOf(l, s.reloads)
+	counters := t.countersOf(d.limiter, s.reloads)
 	for rest := d.Charges; len(rest) > 0; {
 		n := 1
 		for n < len(rest) && rest[n].place == rest[0].place {

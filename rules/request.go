@@ -113,3 +113,10 @@ func (r *reading) value(attribute int) string {
 	v.asked = true
 	return v.text
 }
+
+func (r *reading) lacks(attribute int) bool {
+	if r.names[attribute] == "ip" {
+		return !r.ip.IsValid()
+	}
+	return r.value(attribute) == ""
+}

@@ -78,5 +78,11 @@ func (s *Set) Names() (names []string) {
 	return names
 }
 
+// Uses reports whether any rule matches or chooses its buckets by an attribute.
+func (s *Set) Uses(attribute string) bool {
+	_, ok := s.table.Load().numbers[canonicalName(attribute)]
+	return ok
+}
+
 // Close stops a Set from [Watch] following its file. Its rules stay in force.
 func (s *Set) Close() { s.stop() }

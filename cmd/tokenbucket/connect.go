@@ -33,12 +33,15 @@ func (s session) open(more ...tokenbucket.Option) (*tokenbucket.Limiter, error) 
 	return tokenbucket.New(s.client, append(more, s.options...)...)
 }
 
+// redisURL is empty if the user has given none.
+func (a *app) redisURL() string { return strings.TrimSpace(cmp.Or(a.url, os.Getenv("REDIS_URL"))) }
+
 // connected runs f with a session.
 func (a *app) connected(ctx context.Context, f func(session) error) error {
 	if a.timeout <= 0 {
 		return errors.New("--timeout must be positive")
 	}
-	client, err := a.dial(ctx, strings.TrimSpace(cmp.Or(a.url, os.Getenv("REDIS_URL"), defaultURL)))
+	client, err := a.dial(ctx, cmp.Or(a.redisURL(), defaultURL))
 	if err != nil {
 		return err
 	}
@@ -70,18 +73,16 @@ func (a *app) dial(ctx context.Context, raw string) (redis.UniversalClient, erro
 		opts.ContextTimeoutEnabled = true
 		return redis.NewFailoverClient(opts), nil
 	case !query.Has("addr"):
-		opts, err := redis.ParseURL(raw)
+		client, err := singleClient(raw)
 		if err != nil {
-			return nil, errURL
+			return nil, err
 		}
-		opts.ContextTimeoutEnabled = true
-		client := redis.NewClient(opts)
 		clustered, err := a.isClustered(ctx, client)
 		if err == nil && !clustered {
 			return client, nil
 		}
 		if err = errors.Join(err, client.Close()); err != nil {
-			return nil, fmt.Errorf("cannot use Redis at %s: %w", opts.Addr, err)
+			return nil, fmt.Errorf("cannot use Redis at %s: %w", client.Options().Addr, err)
 		}
 	}
 	opts, err := redis.ParseClusterURL(raw)
@@ -90,6 +91,15 @@ func (a *app) dial(ctx context.Context, raw string) (redis.UniversalClient, erro
 	}
 	opts.ContextTimeoutEnabled = true
 	return redis.NewClusterClient(opts), nil
+}
+
+func singleClient(raw string) (*redis.Client, error) {
+	opts, err := redis.ParseURL(raw)
+	if err != nil {
+		return nil, errURL
+	}
+	opts.ContextTimeoutEnabled = true
+	return redis.NewClient(opts), nil
 }
 
 // isClustered asks with HELLO, which no ACL can forbid.

@@ -1,4 +1,5 @@
-// Command tokenbucket takes from, inspects, blocks and resets shared buckets, and simulates limits.
+// Command tokenbucket takes from, inspects, blocks and resets shared buckets, simulates limits,
+// and serves them to proxies and other languages.
 package main
 
 import (
@@ -63,7 +64,7 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	flags.IntVar(&a.hashTags, "hash-tags", 0, "the `number` that instances pass to WithHashTags")
 	flags.DurationVar(&a.timeout, "timeout", 5*time.Second, "how long to wait for each answer from Redis")
 	flags.BoolVar(&a.json, "json", false, "print JSON")
-	root.AddCommand(a.take(), a.inspect(), a.top(), a.reset(), a.block(), a.unblock(), a.grant(), a.simulate(), a.rules(), a.explain())
+	root.AddCommand(a.take(), a.inspect(), a.top(), a.reset(), a.block(), a.unblock(), a.grant(), a.simulate(), a.rules(), a.explain(), a.serve())
 	root.SetArgs(args)
 	root.SetIn(stdin)
 	root.SetOut(stdout)

@@ -1,5 +1,5 @@
 // Package adapter is what httplimit and grpclimit have in common: turning their options into rules,
-// finding the client behind proxies, and telling errors apart.
+// finding the client behind proxies, describing a decision in headers, and telling errors apart.
 package adapter
 
 import (
@@ -100,7 +100,7 @@ func (c *Core[R]) Defined(name string) func(R) string { return c.attributes[name
 func (c *Core[R]) Unknown(name string) string {
 	if _, logged := c.unknown.Load(name); !logged {
 		if _, logged = c.unknown.LoadOrStore(name, true); !logged {
-			slog.Warn(c.Scheme+"limit: a rule uses an attribute that no Attribute option supplies", "attribute", name)
+			slog.Warn(c.Scheme+"limit: a rule uses an attribute that nothing supplies", "attribute", name)
 		}
 	}
 	return ""

@@ -77,6 +77,9 @@ func refusalOf(err error) refusal {
 	return unknown
 }
 
+// IsRefusal reports whether an error is Redis's refusal of a client's credentials, permissions or certificate.
+func IsRefusal(err error) bool { return refusalOf(err) == forbiddenClient }
+
 // isReply reports whether an error came from the server, or from a proxy in front of it.
 func isReply(err error) bool {
 	_, ok := errors.AsType[redis.Error](err)

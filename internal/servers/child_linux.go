@@ -2,5 +2,5 @@ package servers
 
 import "syscall"
 
-// dieWithParent keeps a test that crashes from leaving servers behind.
-var dieWithParent = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+// DieWithParent keeps a test that crashes from leaving servers behind.
+var DieWithParent = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}

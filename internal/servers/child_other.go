@@ -4,4 +4,5 @@ package servers
 
 import "syscall"
 
-var dieWithParent *syscall.SysProcAttr
+// DieWithParent does nothing on this system.
+var DieWithParent *syscall.SysProcAttr

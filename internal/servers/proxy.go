@@ -33,7 +33,7 @@ func StartProxy(setting string, shards ...*Redis) (*Proxy, error) {
 		config += fmt.Sprintf("    - %s:1 shard%d\n", shard.Addr, i)
 	}
 	p.cmd = exec.Command(Twemproxy, "-c", file, "-a", "127.0.0.1", "-s", statsPort) //nolint:gosec // the arguments are our own
-	p.cmd.SysProcAttr = dieWithParent
+	p.cmd.SysProcAttr = DieWithParent
 	err := os.WriteFile(file, []byte(config), 0o600)
 	if err == nil {
 		err = p.cmd.Start()

@@ -113,7 +113,7 @@ func startOnce(args, config []string) (*Redis, error) {
 // Restart starts the process, which must not be running, and waits until it listens.
 func (r *Redis) Restart() error {
 	cmd, exited := exec.Command(Binary(), r.args...), make(chan struct{}) //nolint:gosec // the developer chooses the binary
-	cmd.Dir, cmd.SysProcAttr = r.dir, dieWithParent
+	cmd.Dir, cmd.SysProcAttr = r.dir, DieWithParent
 	if err := cmd.Start(); err != nil {
 		return err
 	}
