@@ -47,7 +47,8 @@ func nothing() {}
 
 // isBucket reports whether a contestant is a token bucket, rather than a count in fixed windows.
 func (c contestant) isBucket() bool {
-	return !strings.HasPrefix(c.name, "ulule") && !strings.HasPrefix(c.name, "sethvargo") && !strings.HasPrefix(c.name, "go-chi")
+	return !strings.HasPrefix(c.name, "ulule") && !strings.HasPrefix(c.name, "sethvargo") && !strings.HasPrefix(c.name, "go-chi") &&
+		!strings.HasPrefix(c.name, "envoyproxy") && c.name != idleServer.name
 }
 
 func ours(name string, opts ...tokenbucket.Option) contestant {

@@ -23,11 +23,17 @@ func main() {
 	length := flag.Duration("time", 300*time.Millisecond, "length of a run")
 	chart := flag.String("chart", "", "draw the ratios in this SVG `file`")
 	profile := flag.String("cpuprofile", "", "write a CPU profile to this `file`")
-	soak := flag.Duration("soak", 0, "instead, use ever-new keys for this long and print the memory")
+	soak := flag.Duration("soak", 0, "instead, use ever-new keys for this long and print the memory: the server's with -only Server")
+	ratelimit := flag.String("ratelimit", "", "compare the server with the envoyproxy/ratelimit in this `binary`")
 	proxy := flag.String("proxy", "", "used by the benchmark itself: delay requests to this loopback `address`")
+	idle := flag.String("idle", "", "used by the benchmark itself: allow every request on these two loopback `ports`")
 	flag.Parse()
-	if *proxy != "" {
+	switch {
+	case *proxy != "":
 		serveProxy(*proxy)
+		return
+	case *idle != "":
+		serveIdle(*idle)
 		return
 	}
 	logging.Disable()
@@ -40,7 +46,11 @@ func main() {
 		defer pprof.StopCPUProfile()
 	}
 	if *soak > 0 {
-		r.soak(out, *soak)
+		if *only == "Server" {
+			r.soakServer(out, *soak)
+		} else {
+			r.soak(out, *soak)
+		}
 		return
 	}
 
@@ -50,7 +60,7 @@ func main() {
 	}
 	*rounds = max(*rounds, 1)
 	var results []result
-	for _, s := range scenarios() {
+	for _, s := range append(scenarios(), serverScenarios(*ratelimit)...) {
 		if s.contestants = peers(s.contestants); wanted.MatchString(s.name) {
 			w := s.workload()
 			if s.ceiling {

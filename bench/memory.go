@@ -13,6 +13,7 @@ import (
 
 func heap() float64 {
 	runtime.GC()
+	runtime.GC() // what was in a sync.Pool survives the first
 	var m runtime.MemStats
 	runtime.ReadMemStats(&m)
 	return float64(m.HeapAlloc)
@@ -44,32 +45,47 @@ func (r *rig) memoryPerKey(w io.Writer) {
 	}
 }
 
-// soak gives a shared and a local limiter a new key on every call, and prints the memory as it goes.
+// soak uses a shared and a local limiter.
 func (r *rig) soak(w io.Writer, length time.Duration) {
-	nodes, client := r.nodes(loopback), r.client(loopback, 64)
-	var calls atomic.Int64
-	var wg sync.WaitGroup
-	ctx, stop := context.WithCancel(context.Background())
+	client := r.client(loopback, 64)
 	// The shared buckets expire. The local ones outlast the run, so only the bound on keys holds them down.
 	inRedis, closeShared := shared.open(client, quota{100, time.Second})
 	defer closeShared()
 	inProcess, closeLocal := local.open(client, quota{100, time.Hour})
 	defer closeLocal()
+	r.useNewKeys(w, length, "Live heap", heap, inRedis, inProcess)
+}
+
+// soakServer uses buckets that last long enough for the server to reach its bound on keys.
+func (r *rig) soakServer(w io.Writer, length time.Duration) {
+	s, stop := ourServer.start(r.single.Addr, quota{100, 36 * time.Second})
+	defer stop()
+	d, disconnect := inGRPC(1)(s)
+	defer disconnect()
+	r.useNewKeys(w, length, "The server's resident memory", func() float64 { return s.metric("process_resident_memory_bytes") }, d)
+}
+
+// useNewKeys gives limiters a new key on every call, and prints the memory as it goes.
+func (r *rig) useNewKeys(w io.Writer, length time.Duration, what string, used func() float64, limiters ...decide) {
+	var calls atomic.Int64
+	var wg sync.WaitGroup
+	ctx, stop := context.WithCancel(context.Background())
 	for range 256 {
 		wg.Go(func() {
 			for ctx.Err() == nil {
 				key := "user:" + strconv.FormatInt(calls.Add(1), 10)
-				_, _ = inRedis(ctx, key) // only the memory matters
-				_, _ = inProcess(ctx, key)
+				for _, d := range limiters {
+					_, _ = d(ctx, key) // only the memory matters
+				}
 			}
 		})
 	}
-	printf(w, "| Time | New keys so far | Live heap, MB | Redis, MB |\n|--:|--:|--:|--:|\n")
+	printf(w, "| Time | New keys so far | %s, MB | Redis, MB |\n|--:|--:|--:|--:|\n", what)
 	start := time.Now()
 	for i := range 5 {
 		at := length * time.Duration(i+1) / 5
 		time.Sleep(at - time.Since(start))
-		printf(w, "| %v | %d | %.0f | %.0f |\n", at, calls.Load(), heap()/1e6, info(nodes, "used_memory")/1e6)
+		printf(w, "| %v | %d | %.0f | %.0f |\n", at, calls.Load(), used()/1e6, info(r.nodes(loopback), "used_memory")/1e6)
 	}
 	stop()
 	wg.Wait()
