@@ -10,6 +10,7 @@ import (
 	"log/slog"
 	"maps"
 	"net"
+	"runtime"
 	"slices"
 	"strings"
 	"time"
@@ -22,6 +23,10 @@ import (
 	"github.com/tokenbucket/tokenbucket/internal/serve"
 	"github.com/tokenbucket/tokenbucket/rules"
 )
+
+// heapFloor is allocated and never touched. Go collects garbage when the heap has doubled, which for a
+// small one under load is dozens of times a second. A higher GOGC would multiply a large heap too.
+const heapFloor = 32 << 20
 
 var fallbacks = map[string]tokenbucket.Fallback{
 	"adaptive": tokenbucket.FallbackAdaptive, "share": tokenbucket.FallbackShare, "local": tokenbucket.FallbackLocal,
@@ -59,6 +64,7 @@ With no --redis or REDIS_URL, buckets are kept in memory.`,
 				handler = slog.NewJSONHandler(cmd.ErrOrStderr(), nil)
 			}
 			slog.SetDefault(slog.New(handler)) // where the middleware logs
+			defer runtime.KeepAlive(make([]byte, heapFloor))
 			return f.run(cmd.Context(), slog.New(handler))
 		},
 	}

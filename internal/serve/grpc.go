@@ -20,6 +20,7 @@ func (s *server) grpcServer() *grpc.Server {
 	opts := []grpc.ServerOption{
 		grpc.MaxRecvMsgSize(maxMessage), grpc.MaxHeaderListSize(maxHeaders), grpc.MaxConcurrentStreams(maxStreams),
 		grpc.ConnectionTimeout(patience), grpc.InTapHandle(withDeadline),
+		grpc.NumStreamWorkers(256), // whose stacks have already grown; further calls get new goroutines
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: time.Minute}),
 		// The default would hang up on a proxy that pings more often than every five minutes.
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: time.Second, PermitWithoutStream: true}),
