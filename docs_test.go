@@ -5,6 +5,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -47,8 +48,11 @@ func TestCodeInTheDocsIsCompiled(t *testing.T) {
 	}
 }
 
-func TestCoreCompilesNoAdaptersDependencies(t *testing.T) {
-	heavy := regexp.MustCompile(`(?m)^.*(grpc|protobuf|prometheus|opentelemetry|miniredis|cobra|gjson).*$`)
-	equal(t, "dependency", heavy.FindString(goCommand(t, "list", "-deps", ".", "./httplimit")), "")
-	equal(t, "the root package needs YAML", strings.Contains(goCommand(t, "list", "-deps", "."), "yaml"), false)
+func TestRootPackageCompilesOnlyGoRedis(t *testing.T) {
+	outside := func(pkg string) string {
+		const format = `{{with .Module}}{{if not .Main}}{{$.ImportPath}}{{end}}{{end}}`
+		return strings.Join(slices.Sorted(strings.FieldsSeq(goCommand(t, "list", "-deps", "-f", format, pkg))), " ")
+	}
+	equal(t, "dependencies", outside("."), outside("github.com/redis/go-redis/v9"))
+	equal(t, "httplimit's heavy dependency", regexp.MustCompile(`grpc|protobuf|prometheus|opentelemetry|miniredis|cobra`).FindString(outside("./httplimit")), "")
 }
