@@ -83,7 +83,7 @@ func envoyRatelimit(binary, window string) program {
 			config += fmt.Sprintf("- {key: %s, rate_limit: {unit: hour, requests_per_unit: %d}}\n", by, s.burst)
 		}
 		s.write("bench/config/bench.yaml", config)
-		cmd := exec.Command(binary) //nolint:gosec // the developer chooses it
+		cmd := exec.Command(binary)
 		cmd.Env = []string{
 			"HOST=127.0.0.1", "PORT=" + s.httpPort, "GRPC_HOST=127.0.0.1", "GRPC_PORT=" + s.grpcPort, "DEBUG_HOST=127.0.0.1", "DEBUG_PORT=0",
 			"USE_STATSD=false", "DISABLE_STATS=true", "RUNTIME_ROOT=" + s.dir, "RUNTIME_SUBDIRECTORY=bench", "RUNTIME_WATCH_ROOT=false",

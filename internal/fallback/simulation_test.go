@@ -166,6 +166,9 @@ func (idle) Epoch(int64) int64 { return 0 }
 func (idle) At(int64, func()) func() bool { return nil }
 
 func TestClientsGetWhatRedisWouldHaveGiven(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it takes a minute under the race detector")
+	}
 	for _, r := range routings {
 		if !r.promise {
 			continue

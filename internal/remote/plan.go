@@ -98,12 +98,12 @@ func (p *plan) add(c *call) {
 
 // single reports whether the call takes tokens from one bucket for one caller.
 func (c *call) single() bool {
-	return c.verb == take && len(c.asks) == 1 && c.asks[0].N > 0 && c.asks[0].Ahead == 0 && !c.asks[0].KeepLimit
+	return c.verb == take && len(c.asks) == 1 && c.asks[0].N > 0 && c.asks[0].Ahead == 0
 }
 
 // alike reports whether two single asks differ in nothing but their keys, as far as the script can tell.
 func alike(a, b *bucket.Ask) bool {
-	return a.Rule == b.Rule && a.N == b.N && a.MaxWait == b.MaxWait && a.UpTo == b.UpTo &&
+	return a.Rule == b.Rule && a.N == b.N && a.MaxWait == b.MaxWait && a.UpTo == b.UpTo && a.KeepLimit == b.KeepLimit &&
 		(!a.Rule.Own || a.Now == b.Now && a.Strict == b.Strict)
 }
 

@@ -73,7 +73,7 @@ func TestScriptStoresWhatGoReplays(t *testing.T) {
 		server, err := servers.Start()
 		check(t, err)
 		defer server.Close()
-		agree(t, server.Addr, 2000)
+		agree(t, server.Addr, map[bool]int{false: 2000, true: 200}[testing.Short()])
 	})
 }
 
@@ -111,9 +111,9 @@ func (m *mixer) call() *call {
 	case 2:
 		a.N, a.Ahead, a.KeepLimit, a.MaxWait = a.N+1, m.Int64N(12), m.IntN(2) == 0, 3_000_000*m.pace
 	case 3:
-		a.UpTo = true
+		a.UpTo, a.KeepLimit = true, m.IntN(2) == 0
 	case 4:
-		a.Strict = true
+		a.Strict, a.KeepLimit = true, m.IntN(4) == 0
 	case 5:
 		if m.IntN(4) == 0 {
 			return newCall(amend, bucket.Resume{}, askFor(a.Key, nil, 0))
