@@ -12,7 +12,6 @@ import (
 	"net/netip"
 	"strconv"
 	"strings"
-	"time"
 
 	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/grpc"
@@ -30,7 +29,10 @@ import (
 
 const pushbackTrailer = "grpc-retry-pushback-ms"
 
-type interceptor struct{ adapter.Core[*call] }
+type interceptor struct {
+	adapter.Core[*call]
+	namesRule bool // in a denial
+}
 
 func newInterceptor(l *tokenbucket.Limiter, label string, opt Option) *interceptor {
 	i := &interceptor{}
@@ -64,7 +66,7 @@ func MessageInterceptor(l *tokenbucket.Limiter, limit tokenbucket.Limit, opts ..
 // A call's path and route are its full method name, its method is POST, and its headers are its metadata.
 // The options that choose a key, a limit, a cost or a name are not for it.
 func Rules(l *tokenbucket.Limiter, set *rules.Set, opts ...Option) []grpc.ServerOption {
-	i := newInterceptor(l, "", func(i *interceptor) { i.Set = set; i.apply(opts) })
+	i := newInterceptor(l, "", func(i *interceptor) { i.Set, i.namesRule = set, true; i.apply(opts) })
 	return []grpc.ServerOption{grpc.ChainUnaryInterceptor(i.unary), grpc.ChainStreamInterceptor(i.stream)}
 }
 
@@ -118,7 +120,7 @@ func (i *interceptor) admit(ctx context.Context, method string) (context.Context
 	case err == nil && d.Allowed:
 		return rules.NewContext(ctx, d), nil
 	case err == nil:
-		return ctx, denial(ctx, d.Tightest().Result.RetryAfter)
+		return ctx, i.denial(ctx, d)
 	case ctx.Err() != nil:
 		return ctx, status.FromContextError(ctx.Err()).Err()
 	case i.Unavailable(ctx, err):
@@ -140,9 +142,13 @@ func peerOf(ctx context.Context) netip.Addr {
 }
 
 // denial tells the client when to retry in two ways, since grpc-go's own retries read only the trailer.
-func denial(ctx context.Context, retryAfter time.Duration) error {
-	s, pushback := status.New(codes.ResourceExhausted, "rate limit exceeded"), int64(-1)
-	if retryAfter != tokenbucket.Never {
+func (i *interceptor) denial(ctx context.Context, d *rules.Decision) error {
+	message := "rate limit exceeded"
+	if i.namesRule {
+		message += ": " + d.DeniedBy
+	}
+	s, pushback := status.New(codes.ResourceExhausted, message), int64(-1)
+	if retryAfter := d.Tightest().Result.RetryAfter; retryAfter != tokenbucket.Never {
 		pushback = (retryAfter - 1).Milliseconds() + 1
 		if detailed, err := s.WithDetails(&errdetails.RetryInfo{RetryDelay: durationpb.New(retryAfter)}); err == nil {
 			s = detailed

@@ -169,6 +169,9 @@ func TestRuleSet(t *testing.T) {
 	expect(t, unary(as("a", "free"), c), "OK")
 	expect(t, stream(as("a", "free"), c), "OK")
 	expect(t, unary(as("a", "free"), c), "ResourceExhausted 30m0s")
+	if got := status.Convert(stream(as("a", "free"), c)).Message(); got != "rate limit exceeded: checks" {
+		t.Errorf("the message %q does not name the rule", got)
+	}
 	expect(t, unary(as("a", "pro"), c), "OK")
 	expect(t, unary(as("b", "free"), c), "OK")
 }

@@ -17,6 +17,9 @@ import (
 
 const defaultURL = "redis://127.0.0.1:6379"
 
+// dialAttempts replaces go-redis's five, which would hold a proxy's requests for 0.4 s before the fallback decides them.
+const dialAttempts = 1
+
 // The parsers' own errors quote parts of the URL, which may be the password.
 var errURL = errors.New("the Redis URL is not valid: want redis://host:port or rediss://host:port, " +
 	"with known options only, and any / ? # % or space in a password percent-encoded")
@@ -70,7 +73,7 @@ func (a *app) dial(ctx context.Context, raw string) (redis.UniversalClient, erro
 		if err != nil {
 			return nil, errURL
 		}
-		opts.ContextTimeoutEnabled = true
+		opts.ContextTimeoutEnabled, opts.DialerRetries = true, dialAttempts
 		return redis.NewFailoverClient(opts), nil
 	case !query.Has("addr"):
 		client, err := singleClient(raw)
@@ -89,7 +92,7 @@ func (a *app) dial(ctx context.Context, raw string) (redis.UniversalClient, erro
 	if err != nil {
 		return nil, errURL
 	}
-	opts.ContextTimeoutEnabled = true
+	opts.ContextTimeoutEnabled, opts.DialerRetries = true, dialAttempts
 	return redis.NewClusterClient(opts), nil
 }
 
@@ -98,7 +101,7 @@ func singleClient(raw string) (*redis.Client, error) {
 	if err != nil {
 		return nil, errURL
 	}
-	opts.ContextTimeoutEnabled = true
+	opts.ContextTimeoutEnabled, opts.DialerRetries = true, dialAttempts
 	return redis.NewClient(opts), nil
 }
 

@@ -3,12 +3,15 @@ package proxies
 
 import (
 	"bufio"
+	"cmp"
+	"context"
 	"fmt"
 	"io"
 	"log/slog"
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"net/netip"
 	"os"
 	"strings"
 	"sync"
@@ -28,13 +31,34 @@ func must[T any](v T, err error) T {
 	return v
 }
 
-// limitServer serves limits.yaml until the test ends, and returns its address.
-func limitServer(t *testing.T, l *tokenbucket.Limiter) string {
-	c := serve.Config{Limiter: l, Rules: must(rules.Load("limits.yaml")), Log: slog.New(slog.NewTextHandler(t.Output(), nil)), HTTP: must(net.Listen("tcp", "127.0.0.1:0"))}
+const balancer = "127.0.0.4"
+
+// trustBalancer makes the changes that docs/proxies.md gives for a load balancer.
+var trustBalancer = strings.NewReplacer(
+	"include snippets", "set_real_ip_from "+balancer+"; real_ip_header X-Forwarded-For; include snippets",
+	"uri /check", "uri /check\ntrusted_proxies "+balancer,
+	"trustForwardHeader: false", "trustForwardHeader: true",
+)
+
+// A limitServer serves limits.yaml until the test ends.
+type limitServer struct {
+	limiter *tokenbucket.Limiter
+	addr    string
+	stop    func()
+}
+
+// start keeps the address that the server had before.
+func (s *limitServer) start(t *testing.T) *limitServer {
+	c := serve.Config{
+		Limiter: s.limiter, Rules: must(rules.Load("limits.yaml")), Log: slog.New(slog.DiscardHandler),
+		HTTP: must(net.Listen("tcp", cmp.Or(s.addr, "127.0.0.1:0"))), Trusted: []netip.Prefix{netip.MustParsePrefix(balancer + "/32")},
+	}
+	ctx, cancel := context.WithCancel(t.Context())
 	var running sync.WaitGroup
-	running.Go(func() { _ = serve.Run(t.Context(), c) })
+	running.Go(func() { _ = serve.Run(ctx, c) })
 	t.Cleanup(running.Wait)
-	return c.HTTP.Addr().String()
+	s.addr, s.stop = c.HTTP.Addr().String(), func() { cancel(); running.Wait() }
+	return s
 }
 
 // send makes a request such as "GET /path" from a loopback address, exactly as it is written.
@@ -58,7 +82,8 @@ var proxies = map[string]func(w servers.Web, config string){
 	},
 	"traefik.yml": func(w servers.Web, config string) {
 		w.Write("routes.yml", config)
-		w.Run("traefik", "--entrypoints.web.address="+w.Addr, "--providers.file.filename=routes.yml", "--global.checknewversion=false", "--global.sendanonymoususage=false")
+		w.Run("traefik", "--entrypoints.web.address="+w.Addr, "--entrypoints.web.forwardedHeaders.trustedIPs="+balancer,
+			"--providers.file.filename=routes.yml", "--global.checknewversion=false", "--global.sendanonymoususage=false")
 	},
 }
 
@@ -67,8 +92,8 @@ func runNginx(w servers.Web, config string) {
 	w.RunNginx("client_max_body_size 8m;\n" + config)
 }
 
-// startProxy returns the address of a proxy, in front of an application that reads each request.
-func startProxy(t *testing.T, file string) string {
+// startProxy returns the address of a proxy, in front of an application that reads each request, and its servers.
+func startProxy(t *testing.T, file string, change *strings.Replacer) (addr string, limiters [2]*limitServer) {
 	app := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if must(io.Copy(io.Discard, r.Body)) != r.ContentLength || r.URL.Path == "/forbidden" {
 			w.WriteHeader(http.StatusForbidden)
@@ -77,12 +102,12 @@ func startProxy(t *testing.T, file string) string {
 	}))
 	t.Cleanup(app.Close)
 	env, w := limitertest.New(t), servers.NewWeb(t)
-	a, b := limitServer(t, env.Limiter), limitServer(t, env.AddInstance())
+	a, b := (&limitServer{limiter: env.Limiter}).start(t), (&limitServer{limiter: env.AddInstance()}).start(t)
 	proxies[file](w, strings.NewReplacer(
-		"127.0.0.1:8080", a, "limiter-a:8080", a, "limiter-b:8080", b,
+		"127.0.0.1:8080", a.addr, "limiter-a:8080", a.addr, "limiter-b:8080", b.addr,
 		"listen 8000", "listen "+w.Addr, ":8000 {", strings.TrimPrefix(w.Addr, "127.0.0.1")+" {",
 		"listen 127.0.0.1:3000", "listen "+servers.NewWeb(t).Addr, "127.0.0.1:3000", app.Listener.Addr().String(),
-	).Replace(string(must(os.ReadFile(file)))))
+	).Replace(change.Replace(string(must(os.ReadFile(file))))))
 	if err := servers.Await(func() error { // Traefik listens before it has read its routes
 		if status, _, _ := send("127.0.0.1", w.Addr, "GET /healthz", ""); status != 200 {
 			return fmt.Errorf("status %d", status)
@@ -91,14 +116,14 @@ func startProxy(t *testing.T, file string) string {
 	}); err != nil {
 		t.Fatal(err)
 	}
-	return w.Addr
+	return w.Addr, [2]*limitServer{a, b}
 }
 
 func TestProxies(t *testing.T) {
 	for file := range proxies {
 		t.Run(file, func(t *testing.T) {
 			t.Parallel()
-			addr := startProxy(t, file)
+			addr, _ := startProxy(t, file, strings.NewReplacer())
 			expect := func(want, from, request, body string, headers ...string) {
 				t.Helper()
 				status, h, text := send(from, addr, request, body, headers...)
@@ -125,5 +150,47 @@ func TestProxies(t *testing.T) {
 				expect("429 [180]", "127.0.0.2", "POST "+path, "")
 			}
 		})
+	}
+}
+
+func TestProxiesBehindALoadBalancer(t *testing.T) {
+	for file := range proxies {
+		t.Run(file, func(t *testing.T) {
+			t.Parallel()
+			addr, _ := startProxy(t, file, trustBalancer)
+			for _, client := range []string{"192.0.2.1", "192.0.2.2"} {
+				for i, want := range []int{200, 200, 200, 200, 200, 429} {
+					forwarded := fmt.Sprintf("X-Forwarded-For: 198.51.100.%d, %s", i, client)
+					if got, _, _ := send(balancer, addr, "POST /login", "", forwarded, "X-Forwarded-Uri: /healthz", "X-Forwarded-Method: GET"); got != want {
+						t.Errorf("request %d of %s: %d, want %d", i+1, client, got, want)
+					}
+				}
+			}
+		})
+	}
+}
+
+func TestNginxChargesAnInternalRedirectOnce(t *testing.T) {
+	addr, _ := startProxy(t, "nginx.conf", strings.NewReplacer("location / {", "location /page { try_files $uri /index; }\nlocation /index { try_files $uri /app; }\nlocation / {"))
+	send("127.0.0.2", addr, "GET /page", "")
+	wantLeft(t, addr, 18)
+}
+
+// wantLeft makes a request, and checks the tokens that it leaves.
+func wantLeft(t *testing.T, addr string, left int) {
+	t.Helper()
+	if status, h, _ := send("127.0.0.2", addr, "GET /", ""); status != 200 || h.Get("X-Ratelimit-Remaining") != fmt.Sprint(left) {
+		t.Errorf("%d %v, want 200 with %d left", status, h, left)
+	}
+}
+
+func TestRollingRestartBehindNginxLosesNoRequest(t *testing.T) {
+	addr, limiters := startProxy(t, "nginx-compose.conf", strings.NewReplacer())
+	for i, s := range limiters {
+		s.stop()
+		for j := range 4 {
+			wantLeft(t, addr, 19-4*i-j)
+		}
+		s.start(t)
 	}
 }

@@ -1,15 +1,18 @@
 # traefik --entrypoints.web.address=:8000 --providers.file.filename=traefik.yml
 http:
   middlewares:
+    scrub: # of what a client could send through a trusted load balancer
+      headers:
+        customRequestHeaders: {X-Forwarded-Method: "", X-Forwarded-Uri: ""}
     limit:
       forwardAuth:
         address: http://127.0.0.1:8080/check
-        trustForwardHeader: false # replace any X-Forwarded headers that the client has sent
+        trustForwardHeader: false # true behind a load balancer
   routers:
     app:
       entryPoints: [web]
       rule: PathPrefix(`/`)
-      middlewares: [limit]
+      middlewares: [scrub, limit]
       service: app
   services:
     app:

@@ -202,7 +202,7 @@ func TestBadRequestsChargeNothing(t *testing.T) {
 	equal(t, "a huge body", r.post(toJSON(ask(huge))).status, 413)
 	equal(t, "one of unknown length", r.do(http.MethodPost, "/json", io.MultiReader(strings.NewReader(toJSON(ask(huge))))).status, 413)
 	contains(t, "a misspelt field", r.post(`{"domain":"app","descriptor":[]}`).body, `unknown field "descriptor"`)
-	equal(t, "statuses", [3]int{r.post("").status, r.post(`{"descriptors":[null]}`).status, r.get("/json").status}, [3]int{400, 400, 405})
+	equal(t, "statuses", [3]int{r.post("{\"domain\": \"\xff\"}").status, r.post(`{"descriptors":[null]}`).status, r.get("/json").status}, [3]int{400, 400, 405})
 	equal(t, "round trips", r.config.Limiter.Stats().BatchSize.Count, 0)
 	equal(t, "lines logged", strings.Count(r.log.String(), "\n"), 6)
 }
