@@ -137,6 +137,20 @@ func TestACLThatLacksOneCommand(t *testing.T) {
 	}
 }
 
+func TestHeartbeatLeavesNoKeyWithoutExpiry(t *testing.T) {
+	t.Parallel()
+	server := startRedis(t, documentedUser())
+	asUser(t, redis.Options{Addr: server.Addr, Password: "pw"}).plain()
+	eventually(t, "it has joined", func() bool { return server.Admin.TTL(ctx, "tb:").Val() > 0 })
+	noError(t, server.Admin.Do(ctx, "acl", "setuser", "limiter", "-expire").Err())
+	noError(t, server.Admin.Del(ctx, "tb:").Err())
+	eventually(t, "two heartbeats are refused", func() bool {
+		refusals := must(server.Admin.ACLLog(ctx, 1).Result())
+		return len(refusals) == 1 && refusals[0].Count >= 2
+	})
+	equal(t, "keys", server.Admin.DBSize(ctx).Val(), 0)
+}
+
 func TestForbiddenKeyFailsOnlyItsCallers(t *testing.T) {
 	t.Parallel()
 	for _, keys := range []string{"~tb:[^s]*", "~tb:ok*"} { // the second forbids the library's own keys too

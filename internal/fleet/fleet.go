@@ -5,6 +5,7 @@ package fleet
 import (
 	"context"
 	"crypto/rand"
+	"errors"
 	mathrand "math/rand/v2"
 	"slices"
 	"strconv"
@@ -95,12 +96,15 @@ func (m *Member) renew(ctx context.Context) (int64, error) {
 	defer m.renewing.Add(-1)
 	pipe := client.Pipeline()
 	added := pipe.ZAdd(ctx, key, redis.Z{Score: float64(now.Add(membership).UnixMicro()), Member: m.name})
-	pipe.Expire(ctx, key, setLife)
+	expiry := pipe.Expire(ctx, key, setLife)
 	pipe.ZRemRangeByScore(ctx, key, "0", score(now))
 	count := pipe.ZCard(ctx, key)
 	_, err = pipe.Exec(ctx)
 	m.accepted.Store(err == nil)
 	m.lapses.Add(added.Val())
+	if added.Val() == 1 && expiry.Err() != nil { // the entry may have made a set that would stay for ever
+		err = errors.Join(err, m.withdraw(ctx))
+	}
 	return count.Val(), err
 }
 
@@ -117,16 +121,17 @@ func (m *Member) checkKey(ctx context.Context) error {
 
 // Leave removes this instance's entry. If that fails it lapses by itself.
 func (m *Member) Leave() {
-	if !m.accepted.Load() {
-		return
+	if m.accepted.Load() {
+		m.call(context.Background(), m.store.Timeout, m.withdraw)
 	}
-	m.call(context.Background(), m.store.Timeout, func(ctx context.Context) error {
-		pipe := m.store.Client.Pipeline() // the documented ACL has no ZREM
-		pipe.ZAddXX(ctx, m.store.Prefix, redis.Z{Member: m.name})
-		pipe.ZRemRangeByScore(ctx, m.store.Prefix, "0", "0")
-		_, err := pipe.Exec(ctx)
-		return err
-	})
+}
+
+func (m *Member) withdraw(ctx context.Context) error {
+	pipe := m.store.Client.Pipeline() // the documented ACL has no ZREM
+	pipe.ZAddXX(ctx, m.store.Prefix, redis.Z{Member: m.name})
+	pipe.ZRemRangeByScore(ctx, m.store.Prefix, "0", "0")
+	_, err := pipe.Exec(ctx)
+	return err
 }
 
 // Count reads the size of a fleet without being a member.
