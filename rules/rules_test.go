@@ -228,3 +228,12 @@ func FuzzParse(f *testing.F) {
 func TestManualShowsTheSample(t *testing.T) {
 	expect(t, "docs/rules.md has it", strings.Contains(string(must(os.ReadFile("../docs/rules.md"))), sample), true)
 }
+
+func TestReadmeFileMeansWhatTheSampleDoes(t *testing.T) {
+	_, file, _ := strings.Cut(string(must(os.ReadFile("../README.md"))), "```yaml\n")
+	file, _, _ = strings.Cut(file, "```")
+	readme, manual := must(rules.Parse([]byte(file))), must(rules.Parse([]byte(sample)))
+	for _, text := range []string{"method=POST path=/login", "path=/v1/x tenant=shop", "path=/v1/x tenant=shop plan=pro"} {
+		expect(t, text, charges(readme, text), charges(manual, text))
+	}
+}
