@@ -81,6 +81,22 @@ type rig struct {
 	stop     func() // returns once the server has
 }
 
+// relayed gives a server the deadlines of net.Pipe. One of bufconn's can fire after it has been
+// cleared, and net/http then cancels the connection's next request.
+type relayed struct{ net.Listener }
+
+func (l relayed) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	if err != nil {
+		return nil, err
+	}
+	server, relay := net.Pipe()
+	forward := func(to, from net.Conn) { _, _ = io.Copy(to, from); _ = to.Close() }
+	go forward(relay, conn)
+	go forward(conn, relay)
+	return server, nil
+}
+
 type lockedText struct {
 	sync.Mutex
 	text string
@@ -108,7 +124,7 @@ func start(t *testing.T, c serve.Config) *rig {
 	if c.Rules == nil {
 		c.Rules = must(rules.Parse([]byte(file)))
 	}
-	c.HTTP, c.GRPC, c.Log = r.web, r.rpc, slog.New(slog.NewTextHandler(&r.log, nil))
+	c.HTTP, c.GRPC, c.Log = relayed{r.web}, r.rpc, slog.New(slog.NewTextHandler(&r.log, nil))
 	r.config = c
 	ctx, cancel := context.WithCancel(t.Context())
 	var running sync.WaitGroup
