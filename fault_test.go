@@ -32,10 +32,11 @@ func startRedis(t *testing.T, config ...string) *servers.Redis {
 	return started(t, func() (*servers.Redis, error) { return servers.Start(config...) })
 }
 
-// A drill is three busy instances with default options, on one key.
+// A drill is three busy instances on one key.
 type drill struct {
 	*env
 	instances []*tb.Limiter
+	policy    tb.Fallback
 	key       string
 	stop      func() *history
 }
@@ -43,10 +44,13 @@ type drill struct {
 // The capacity is large beside the rate, so that any extra burst shows, and scheduling delays do not.
 var drillLimit = limit(60, 20, sec)
 
-func startDrill(e *env, key string) *drill {
-	d := &drill{env: e, key: key}
+// startDrill uses the default options.
+func startDrill(e *env, key string) *drill { return startDrillUnder(tb.FallbackAdaptive, e, key) }
+
+func startDrillUnder(policy tb.Fallback, e *env, key string) *drill {
+	d := &drill{env: e, policy: policy, key: key}
 	for range 3 {
-		d.instances = append(d.instances, e.plain(tb.WithTimeout(250*ms)))
+		d.instances = append(d.instances, e.plain(tb.WithTimeout(250*ms), tb.WithFallback(policy)))
 	}
 	d.await("the instances know of each other", func(s tb.Stats) bool { return s.FleetSize == 3 })
 	d.stop = busy(key, drillLimit, 2*ms, d.instances...)
@@ -86,8 +90,14 @@ func (d *drill) finish(mayLose float64) {
 	d.Helper()
 	d.await("fallback ends", func(s tb.Stats) bool { return !s.InFallback })
 	d.awaitAdmissions(tb.SourceRedis, 10)
-	// One request an instance, and one call in flight on each as the outage begins.
-	between(d, "worst excess", excess(d.stop().uses, drillLimit), -drillLimit.Capacity, 3+3+mayLose)
+	h := d.stop()
+	allowed := 3 + 3 + mayLose // one request an instance, and one call in flight on each as the outage begins
+	if d.policy == tb.FallbackAdaptive {
+		for _, l := range d.instances { // learned shares may come to 1.15 times the limit
+			allowed += float64(l.Stats().Allowed[tb.SourceFallback]) * 0.15 / 1.15
+		}
+	}
+	between(d, "worst excess", excess(h.uses, drillLimit), -drillLimit.Capacity, allowed)
 }
 
 func TestFaultsOfOneServer(t *testing.T) {
@@ -212,7 +222,7 @@ func TestClusterFailover(t *testing.T) {
 			healthy := keyAwayFrom(e, cluster, "k")
 			owner, _ := cluster.Owner(e.prefix + "k")
 			replica := must(cluster.AddReplica(owner, timeout))
-			d := startDrill(e, "k")
+			d := startDrillUnder(tb.FallbackShare, e, "k") // whose ceiling does not widen in so long an outage
 			noError(t, owner.Signal(signal))
 			promoted.Store(new(time.Now().Add(time.Hour)))
 			d.await("fallback begins", func(s tb.Stats) bool { return s.InFallback })
