@@ -111,7 +111,8 @@ func TestNoInstanceIsStarved(t *testing.T) {
 		crowd(ctx, e, busy, lim, 300)
 		crowd(ctx, e, late, lim, 100)
 		e.at(1200 * ms)
-		between(e, "served of the latecomer after about a second", 100-late.Stats().Waiters, 1, 4)
+		// Of these 12 turns, the first crowd has booked between 7 and 10.
+		between(e, "served of the latecomer after about a second", 100-late.Stats().Waiters, 1, 5)
 		e.at(10 * sec)
 		equal(e, "served in all", 400-e.blocked(busy, late), 100)
 		between(e, "served of the latecomer", 100-late.Stats().Waiters, 30, 60)

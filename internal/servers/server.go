@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strconv"
 	"strings"
 	"testing"
@@ -55,14 +56,14 @@ func Await(check func() error) error {
 }
 
 // AwaitListener waits until a server accepts connections.
-func AwaitListener(addr string) error { return Await(func() error { return connect(addr) }) }
-
-func connect(addr string) error {
-	conn, err := net.Dial("tcp", addr)
-	if err != nil {
-		return err
-	}
-	return conn.Close()
+func AwaitListener(addr string) error {
+	return Await(func() error {
+		conn, err := net.Dial("tcp", addr)
+		if err != nil {
+			return err
+		}
+		return conn.Close()
+	})
 }
 
 // A Redis is one server process, without persistence unless its configuration asks for it.
@@ -110,8 +111,16 @@ func startOnce(args, config []string) (*Redis, error) {
 	return r, nil
 }
 
+// ready is what a server logs once it has all its ports. That one of them answers shows less: it may be
+// another process's, or the server may yet fail to bind the next.
+var ready = regexp.MustCompile("Ready to accept connections|Sentinel ID is")
+
 // Restart starts the process, which must not be running, and waits until it listens.
 func (r *Redis) Restart() error {
+	logFile := filepath.Join(r.dir, "log")
+	if err := os.WriteFile(logFile, nil, 0o600); err != nil {
+		return err
+	}
 	cmd, exited := exec.Command(Binary(), r.args...), make(chan struct{}) //nolint:gosec // the developer chooses the binary
 	cmd.Dir, cmd.SysProcAttr = r.dir, DieWithParent
 	if err := cmd.Start(); err != nil {
@@ -124,14 +133,16 @@ func (r *Redis) Restart() error {
 	}()
 	var failed error
 	err := Await(func() error {
+		log, _ := os.ReadFile(logFile) //nolint:gosec // our own directory
 		select {
 		case <-exited:
-			log, _ := os.ReadFile(filepath.Join(r.dir, "log"))
 			failed = fmt.Errorf("%s exited: %s", Binary(), log)
-			return nil
 		default:
+			if !ready.Match(log) {
+				return fmt.Errorf("%s is not ready: %s", Binary(), log)
+			}
 		}
-		return connect(r.Addr)
+		return nil
 	})
 	return errors.Join(err, failed)
 }
