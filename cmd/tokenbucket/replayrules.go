@@ -39,7 +39,13 @@ func (r *rulesReport) print(p *printer) {
 	}
 	p.line("\nRULE\tMATCHED\tDENIED\tSHARE\tBUCKETS AFFECTED")
 	for _, o := range r.Rules {
-		name := o.Rule + map[bool]string{true: " (observed)"}[o.Observe] + map[bool]string{true: " (exempt)"}[o.Exempt]
+		name := o.Rule
+		if o.Observe {
+			name += " (observed)"
+		}
+		if o.Exempt {
+			name += " (exempt)"
+		}
 		p.line("%s\t%d\t%d\t%s\t%d", name, o.Matched, o.Denied, percent(o.Denied, o.Matched), o.BucketsDenied)
 	}
 }

@@ -184,9 +184,14 @@ func (c *Core[R]) Decide(ctx context.Context, r *rules.Request, into *rules.Deci
 	return c.Set.DecideInto(ctx, c.Limiter, r, into)
 }
 
-// Unavailable reports whether an error means "try later". It logs any other, which is the program's fault.
+// TryLater reports whether an error is the fault of neither the request nor the program.
+func TryLater(ctx context.Context, err error) bool {
+	return ctx.Err() != nil || errors.Is(err, tokenbucket.ErrUnavailable) || errors.Is(err, tokenbucket.ErrClosed)
+}
+
+// Unavailable is TryLater, and logs any other error.
 func (c *Core[R]) Unavailable(ctx context.Context, err error) bool {
-	if ctx.Err() != nil || errors.Is(err, tokenbucket.ErrUnavailable) || errors.Is(err, tokenbucket.ErrClosed) {
+	if TryLater(ctx, err) {
 		return true
 	}
 	slog.ErrorContext(ctx, c.Scheme+"limit: cannot limit a request", "error", err)

@@ -34,9 +34,18 @@ func SetHeaders(h http.Header, values *[3]string, d *rules.Decision) {
 	text := string(strconv.AppendInt(b, Seconds(c.Result.ResetAfter), 10))
 	*values = [3]string{text[:i], text[i:j], text[j:]}
 	PutHeaders(h, values)
-	if r := &c.Result; !r.Allowed && r.RetryAfter != tokenbucket.Never {
-		h.Set("Retry-After", strconv.FormatInt(Seconds(r.RetryAfter), 10))
+	if value, ok := RetryAfter(d); ok {
+		h.Set("Retry-After", value)
 	}
+}
+
+// RetryAfter returns that header's value, unless the request is allowed or no retry can succeed.
+func RetryAfter(d *rules.Decision) (value string, ok bool) {
+	if d.Allowed {
+		return "", false
+	}
+	wait := d.Tightest().Result.RetryAfter
+	return strconv.FormatInt(Seconds(wait), 10), wait != tokenbucket.Never
 }
 
 // PutHeaders sets the headers in HeaderNames.

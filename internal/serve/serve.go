@@ -19,6 +19,7 @@ import (
 	"google.golang.org/grpc/health"
 
 	"github.com/tokenbucket/tokenbucket"
+	"github.com/tokenbucket/tokenbucket/internal/adapter"
 	"github.com/tokenbucket/tokenbucket/rules"
 )
 
@@ -112,7 +113,7 @@ const (
 
 // blame also counts and logs the error, since a proxy may let the request through and say nothing.
 func (s *server) blame(ctx context.Context, err error) fault {
-	if ctx.Err() != nil || errors.Is(err, tokenbucket.ErrUnavailable) || errors.Is(err, tokenbucket.ErrClosed) {
+	if adapter.TryLater(ctx, err) {
 		return nobodys
 	}
 	f, level, message := ours, slog.LevelError, "cannot decide a request"

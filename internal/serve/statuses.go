@@ -5,7 +5,6 @@ package serve
 import (
 	"context"
 	"math"
-	"strconv"
 	"time"
 
 	core "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
@@ -32,8 +31,8 @@ func (s *server) decide(ctx context.Context, request *rls.RateLimitRequest, d *r
 		response.Statuses[i] = statusOf(d.TightestOf(i))
 	}
 	// Envoy can make the other headers from the statuses.
-	if c := d.Tightest(); !d.Allowed && c.Result.RetryAfter != tokenbucket.Never {
-		response.ResponseHeadersToAdd = []*core.HeaderValue{{Key: "Retry-After", Value: strconv.FormatInt(adapter.Seconds(c.Result.RetryAfter), 10)}}
+	if value, ok := adapter.RetryAfter(d); ok {
+		response.ResponseHeadersToAdd = []*core.HeaderValue{{Key: "Retry-After", Value: value}}
 	}
 	return response, nil
 }
