@@ -31,7 +31,7 @@ type table struct {
 	index      index
 	attributes []string // by their numbers
 	numbers    map[string]int
-	counters   atomic.Pointer[counters]
+	counters   atomic.Pointer[[]counters]
 }
 
 type compiled struct {

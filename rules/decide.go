@@ -6,7 +6,6 @@ import (
 	"sync/atomic"
 
 	"github.com/tokenbucket/tokenbucket"
-	"github.com/tokenbucket/tokenbucket/internal/tally"
 )
 
 // A Decision is the answer to a request.
@@ -97,7 +96,7 @@ func (s *Set) decide(ctx context.Context, t *table, d *Decision) error {
 		if rest[0].Observe && d.Allowed {
 			_ = d.ask(ctx, rest[:n], true) // it must not fail a request
 		}
-		count(counters.rules[rest[0].place], rest[:n], d.Allowed)
+		count(counters[rest[0].place], rest[:n], d.Allowed)
 		rest = rest[n:]
 	}
 	return nil
@@ -148,45 +147,4 @@ func (d *Decision) paid(key string) *Charge {
 		}
 	}
 	return nil
-}
-
-// counters are a limiter's, for each rule of a table.
-type counters struct {
-	limiter *tokenbucket.Limiter
-	rules   []*tally.Rule
-}
-
-func (t *table) countersOf(l *tokenbucket.Limiter, reloads *tally.Reloads) *counters {
-	c := t.counters.Load()
-	if c == nil || c.limiter != l {
-		all := tally.Of(l)
-		all.Follow(reloads)
-		c = &counters{limiter: l, rules: make([]*tally.Rule, len(t.rules))}
-		for i, r := range t.rules {
-			if !r.Exempt {
-				c.rules[i] = all.Rule(r.Name)
-			}
-		}
-		t.counters.Store(c)
-	}
-	return c
-}
-
-// count counts one rule's part in a decision. A rule that would have let a denied request pass has none.
-func count(counter *tally.Rule, charges []Charge, allowed bool) {
-	denies := false
-	for i := range charges {
-		if charges[i].Result.Source == 0 {
-			return
-		}
-		denies = denies || !charges[i].Result.Allowed
-	}
-	switch {
-	case denies && charges[0].Observe:
-		counter.Count(tally.WouldDeny)
-	case denies:
-		counter.Count(tally.Denied)
-	case allowed:
-		counter.Count(tally.Allowed)
-	}
 }

@@ -164,6 +164,22 @@ func TestOuterDecisionPaysForOneInner(t *testing.T) {
 	}
 }
 
+func TestLimitersThatShareASetDoNoMoreWork(t *testing.T) {
+	a, b := must(tokenbucket.NewLocal()), must(tokenbucket.NewLocal())
+	t.Cleanup(func() { expect(t, "Close", errors.Join(a.Close(), b.Close()), nil) })
+	set := must(rules.Parse([]byte(`rules: {name: all, limit: 1M/h}`)))
+	allocations := func(limiters ...*tokenbucket.Limiter) float64 {
+		return testing.AllocsPerRun(100, func() {
+			for _, l := range limiters {
+				must(set.Decide(t.Context(), l, rules.Request{}))
+			}
+		})
+	}
+	if one, two := allocations(a, a), allocations(a, b); two > one+1 {
+		t.Errorf("two requests allocate %v times on one limiter, and %v on two", one, two)
+	}
+}
+
 func TestErrorsNameTheLineAndTheCause(t *testing.T) {
 	bomb := "rules:\n- &a0 [x, x, x, x, x, x, x, x]\n"
 	for i := range 30 {
