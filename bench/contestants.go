@@ -75,9 +75,12 @@ var (
 
 	// Each key has a limit of its own.
 	manyLimits = contestant{"tokenbucket, a limit for each key", func(client redis.UniversalClient, q quota) (decide, func()) {
-		l, limit := must(tokenbucket.New(client, tokenbucket.WithFallback(tokenbucket.FailClosed))), q.limit()
+		l, limit := must(tokenbucket.New(client)), q.limit()
 		return func(ctx context.Context, key string) (bool, error) {
 			r, err := l.Allow(ctx, key, limit.WithCapacity(limit.Capacity+float64(keyNumber(key))))
+			if r.Source == tokenbucket.SourceFallback {
+				err = errWrongSource
+			}
 			return r.Allowed, err
 		}, func() { check(l.Close()) }
 	}}
