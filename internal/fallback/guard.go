@@ -61,7 +61,7 @@ func New(c Config) *Guard {
 	g.table = memory.New(c.MaxKeys, c.Clock, (*notes).linger)
 	g.warnings.at = map[*remote.Shard]int64{}
 	if c.OnDown = g.startRecovery; g.enforces() {
-		c.OnReport = g.remember
+		c.OnReports = g.rememberAll
 	}
 	g.Store = remote.New(c.Config)
 	if g.member = fleet.New(g.Store, g.Tasks); c.Policy != RefuseAll {

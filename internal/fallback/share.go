@@ -161,6 +161,13 @@ func (g *Guard) amendShare(shard *remote.Shard, t bucket.Target, change bucket.C
 	return o, nil
 }
 
+func (g *Guard) rememberAll(reports []*remote.Report) {
+	g.table.Prefetch(len(reports), func(i int) string { return reports[i].Key })
+	for _, r := range reports {
+		g.remember(r)
+	}
+}
+
 // remember keeps what Redis has reported of a key.
 func (g *Guard) remember(r *remote.Report) {
 	e := g.table.Lock(r.Key)

@@ -17,7 +17,7 @@ func TestEntryFillsOneCacheLine(t *testing.T) {
 	}
 }
 
-// Each goroutine checks its own keys against a map, while the others move them about.
+// Each goroutine checks its own keys against a map, while the others move them about and prefetch them.
 func TestTableIsAMap(t *testing.T) {
 	table := New[struct{}](1000, clock.NewManual(nil), nil)
 	defer table.Close()
@@ -30,6 +30,9 @@ func TestTableIsAMap(t *testing.T) {
 		wg.Go(func() {
 			rng := rand.New(rand.NewPCG(uint64(g), 0))
 			for i := range int64(50_000) {
+				if i%100 == 0 {
+					table.Prefetch(rng.IntN(3*prefetchGroup), func(int) string { return strconv.Itoa(rng.IntN(1000)) })
+				}
 				key := strconv.Itoa(rng.IntN(200)*len(models) + g)
 				e := table.Lock(key)
 				if e.Load().Due != model[key] {

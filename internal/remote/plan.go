@@ -24,6 +24,7 @@ type plan struct {
 	payload  payload
 	cmd      once
 	states   []bucket.State // scratch space for one call
+	reports  []*Report      // and for one reply
 }
 
 type step struct {

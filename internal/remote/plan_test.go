@@ -45,14 +45,14 @@ func newCall(v verb, change bucket.Change, asks ...bucket.Ask) *call {
 	return &call{verb: v, change: change, asks: asks, done: make(chan error, 1)}
 }
 
-func newStore(t *testing.T, options *redis.Options, onReport func(*Report)) *Store {
+func newStore(t *testing.T, options *redis.Options, onReports func([]*Report)) *Store {
 	script, err := os.ReadFile("../../script.lua")
 	check(t, err)
 	client := redis.NewClient(options)
 	t.Cleanup(func() { _ = client.Close() })
 	return New(Config{
 		Client: client, Script: string(script), Prefix: "p:", Timeout: time.Minute, Clock: clock.New(),
-		OnReport: onReport, OnDown: func(*Shard, string) {},
+		OnReports: onReports, OnDown: func(*Shard, string) {},
 	})
 }
 
@@ -145,7 +145,11 @@ func (m *mixer) call() *call {
 
 func agree(t *testing.T, addr string, batches int) {
 	ctx, states := context.Background(), map[string]bucket.State{}
-	store := newStore(t, &redis.Options{Addr: addr}, func(r *Report) { states[r.Key] = r.State })
+	store := newStore(t, &redis.Options{Addr: addr}, func(reports []*Report) {
+		for _, r := range reports {
+			states[r.Key] = r.State
+		}
+	})
 	check(t, store.Client.Set(ctx, "p:0", "text", 0).Err())
 	runBatch(store.home, []*call{newCall(take, nil, askFor("1", compile(1e6, 1e-6, false), 1e6))}) // key 1 is on the other timeline
 	m := mixer{Rand: rand.New(rand.NewPCG(1, 2)), pace: 1}

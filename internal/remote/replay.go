@@ -26,7 +26,7 @@ func (p *plan) replay(s *Shard, landed int64) (wrote bool, err error) {
 		if st := &key.State; st.Stamp > redisTime+tolerance && !st.Rule.Own && st.Rule.Calendar == nil { // Redis's clock has stepped back
 			st.Stamp, st.Due = redisTime, max(st.Due-(st.Stamp-redisTime), 0)
 		}
-		if key.found = key.State.Rule; key.found != nil && s.store.OnReport != nil {
+		if key.found = key.State.Rule; key.found != nil && s.store.OnReports != nil {
 			key.Before = key.State.FullAt()
 		}
 	}
@@ -44,10 +44,15 @@ func (p *plan) replay(s *Shard, landed int64) (wrote bool, err error) {
 	offset := s.learnOffset(redisTime, p.now, landed)
 	for k := range p.keys {
 		key := &p.keys[k]
-		if wrote = wrote || key.wrote; key.err == nil && s.store.OnReport != nil {
+		if wrote = wrote || key.wrote; key.err == nil && s.store.OnReports != nil {
 			key.finish(offset)
-			s.store.OnReport(&key.Report)
+			p.reports = append(p.reports, &key.Report)
 		}
+	}
+	if len(p.reports) > 0 {
+		s.store.OnReports(p.reports)
+		clear(p.reports)
+		p.reports = p.reports[:0]
 	}
 	return wrote, nil
 }

@@ -25,8 +25,8 @@ type Config struct {
 	Timeout  time.Duration
 	Clock    clock.Clock
 
-	// OnReport, unless it is nil, hears what each batch did to each of its buckets.
-	OnReport func(*Report)
+	// OnReports, unless it is nil, hears what each script call did to its buckets. It must not keep them.
+	OnReports func([]*Report)
 	// OnDown is called when a shard leaves the Up phase, with a key that is on it.
 	OnDown func(s *Shard, key string)
 }
