@@ -42,7 +42,7 @@ func onEach(b *testing.B, run func(*testing.B, []*tokenbucket.Limiter)) {
 			for range []int{0, 1, 32}[i] {
 				client := r.client(loopback, 0)
 				b.Cleanup(func() { check(client.Close()) })
-				fleet = append(fleet, must(tokenbucket.New(client, tokenbucket.WithFallback(tokenbucket.FailClosed))))
+				fleet = append(fleet, must(tokenbucket.New(client)))
 			}
 			if fleet == nil {
 				fleet = append(fleet, must(tokenbucket.NewLocal()))
@@ -51,6 +51,11 @@ func onEach(b *testing.B, run func(*testing.B, []*tokenbucket.Limiter)) {
 				defer l.Close()
 			}
 			run(b, fleet)
+			for _, l := range fleet {
+				if s := l.Stats(); s.Allowed[tokenbucket.SourceFallback]+s.Denied[tokenbucket.SourceFallback] > 0 {
+					b.Fatal(errWrongSource)
+				}
+			}
 		})
 	}
 }
