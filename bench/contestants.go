@@ -57,14 +57,18 @@ func ours(name string, opts ...tokenbucket.Option) contestant {
 	}}
 }
 
-// allowOn counts a decision from the unwanted source as an error, so that fallback cannot pass for speed.
+// unlessFrom counts a decision from the unwanted source as an error, so that fallback cannot pass for speed.
+func unlessFrom(unwanted, source tokenbucket.Source, err error) error {
+	if source == unwanted {
+		return errWrongSource
+	}
+	return err
+}
+
 func allowOn(l *tokenbucket.Limiter, limit tokenbucket.Limit, unwanted tokenbucket.Source) (decide, func()) {
 	return func(ctx context.Context, key string) (bool, error) {
 		r, err := l.Allow(ctx, key, limit)
-		if r.Source == unwanted {
-			err = errWrongSource
-		}
-		return r.Allowed, err
+		return r.Allowed, unlessFrom(unwanted, r.Source, err)
 	}, func() { check(l.Close()) }
 }
 
@@ -78,10 +82,7 @@ var (
 		l, limit := must(tokenbucket.New(client)), q.limit()
 		return func(ctx context.Context, key string) (bool, error) {
 			r, err := l.Allow(ctx, key, limit.WithCapacity(limit.Capacity+float64(keyNumber(key))))
-			if r.Source == tokenbucket.SourceFallback {
-				err = errWrongSource
-			}
-			return r.Allowed, err
+			return r.Allowed, unlessFrom(tokenbucket.SourceFallback, r.Source, err)
 		}, func() { check(l.Close()) }
 	}}
 

@@ -42,6 +42,7 @@ func (p *plan) replay(s *Shard, landed int64) (wrote bool, err error) {
 	}
 
 	offset := s.learnOffset(redisTime, p.now, landed)
+	p.reports = p.reports[:0]
 	for k := range p.keys {
 		key := &p.keys[k]
 		if wrote = wrote || key.wrote; key.err == nil && s.store.OnReports != nil {
@@ -49,10 +50,8 @@ func (p *plan) replay(s *Shard, landed int64) (wrote bool, err error) {
 			p.reports = append(p.reports, &key.Report)
 		}
 	}
-	if len(p.reports) > 0 {
+	if s.store.OnReports != nil {
 		s.store.OnReports(p.reports)
-		clear(p.reports)
-		p.reports = p.reports[:0]
 	}
 	return wrote, nil
 }
